@@ -1,0 +1,1 @@
+"""nanguard's own backends. The registry loads them by name; they are not a public interface."""

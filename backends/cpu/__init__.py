@@ -1,0 +1,82 @@
+"""The CPU backend: vector loops on OpenMP threads."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from nanguard.errors import BackendError
+from nanguard.formats import BY_DTYPE, FORMATS, Format
+from nanguard.protocol import Backend, Buffer, Tally
+
+from . import openmp
+
+if TYPE_CHECKING:
+    from ._native import NativeFormat
+
+_PATTERNS = np.arange(256, dtype=np.uint8)
+
+
+class CpuBackend(Backend):
+    """``isa`` and ``threads`` override the choice of vector code and OpenMP's thread count."""
+
+    name = "cpu"
+
+    def __init__(self, isa: str | None = None, threads: int | None = None) -> None:
+        openmp.prepare()
+        from . import _native
+
+        supported = _native.instruction_sets()
+        self._isa = isa or os.environ.get("NANGUARD_ISA", "").strip().lower() or supported[0]
+        if self._isa not in supported:
+            raise BackendError(
+                f"NANGUARD_ISA={self._isa!r} is not an instruction set that this processor runs; "
+                f"choose from: {', '.join(supported)}"
+            )
+        formats = {fmt: _native_format(fmt) for fmt in FORMATS.values()}
+        dtypes = {dtype: formats[fmt] for dtype, fmt in BY_DTYPE.items()}
+        threads = threads or openmp.requested_threads()
+        self._engine = _native.Engine(supported.index(self._isa), threads, formats, dtypes)
+        self._has_openmp = _native.has_openmp()
+        self.shortcuts = self._engine
+
+    def find_nonfinite(self, buffers: Sequence[Buffer]) -> bool:
+        return self._engine.find(buffers)
+
+    def stats(self, buffers: Sequence[Buffer]) -> list[Tally]:
+        return list(map(Tally._make, self._engine.stats(buffers)))
+
+    def unscale(self, sources: Sequence[Buffer], targets: Sequence[Buffer], scale: float) -> bool:
+        one_byte = {target.format for target in targets if target.format.size == 1}
+        maps = {fmt: _unscaled_patterns(fmt, 1 / scale) for fmt in one_byte}
+        return self._engine.unscale(sources, targets, 1 / scale, maps)
+
+    def instruction_set(self) -> str:
+        return self._isa
+
+    def threads(self) -> str:
+        return str(self._engine.threads()) if self._has_openmp else "1 (built without OpenMP)"
+
+
+def _native_format(fmt: Format) -> NativeFormat:
+    from ._native import NativeFormat
+
+    real = fmt.real
+    values = b""
+    if real.size == 1:
+        with np.errstate(all="ignore"):
+            values = _PATTERNS.view(real.dtype).astype(np.float32).tobytes()
+    only_nan = -1 if real.only_nan is None else real.only_nan
+    return NativeFormat(
+        real.name, real.size, fmt.size // real.size, real.bad_mask, only_nan, values
+    )
+
+
+def _unscaled_patterns(fmt: Format, factor: float) -> bytes:
+    """A one-byte type has so few values that every result can be worked out in advance."""
+    with np.errstate(all="ignore"):
+        products = _PATTERNS.view(fmt.dtype).astype(np.float32) * np.float32(factor)
+        return products.astype(fmt.dtype).tobytes()

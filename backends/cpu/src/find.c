@@ -1,0 +1,52 @@
+/* Is any value NaN or Inf? */
+#include <math.h>
+#include <string.h>
+
+#include "layout.h"
+#include "team.h"
+
+static bool find_in_block(const ng_loops *loops, const ng_format *format, const char *data,
+                          int64_t gap, int64_t span) {
+    if (format->mask) return loops->find_mask(data, gap, span, format->mask, format->lowest);
+    return loops->find_byte(data, gap, span, (uint8_t)format->only_nan);
+}
+
+static bool find_in_long_doubles(const char *data, int64_t bytes) {
+    for (int64_t at = 0; at < bytes; at += sizeof(long double)) {
+        long double value;
+        memcpy(&value, data + at, sizeof value);
+        if (!isfinite(value)) return true;
+    }
+    return false;
+}
+
+static bool find_in_run(const ng_loops *loops, const ng_format *format, const char *data, int64_t bytes) {
+    if (format->type == NG_LONG_DOUBLE) return find_in_long_doubles(data, bytes);
+    ng_sweep sweep = ng_sweep_over(bytes);
+    while (ng_next_block(&sweep))
+        if (find_in_block(loops, format, data + sweep.offset, sweep.gap, sweep.span)) return true;
+    if (sweep.end == bytes) return false;
+    char tail[NG_ROUND] = {0}; /* Zero bits are finite in every format. */
+    memcpy(tail, data + sweep.end, bytes - sweep.end);
+    return find_in_block(loops, format, tail, NG_WIDEST, NG_WIDEST);
+}
+
+static bool find_in_task(const ng_task *task) {
+    const ng_job *job = task->job;
+    const ng_format *format = job->from;
+    if (!format->mask && format->only_nan < 0 && format->type != NG_LONG_DOUBLE) return false;
+
+    NG_STAGE_ARRAY(char, stage);
+    ng_cursor cursor;
+    ng_seek(&cursor, job->run_axes, job->run_ndim, task->start);
+    for (int64_t left = task->count, count; (count = left); left -= count) {
+        const char *run = ng_read(job, &cursor, &count, stage);
+        if (find_in_run(task->loops, format, run, count * ng_element_size(format))) return true;
+    }
+    return false;
+}
+
+bool ng_find(const ng_settings *settings, ng_job *jobs, int64_t count) {
+    ng_operation operation = {.work = find_in_task, .stop_at_true = true};
+    return ng_run(settings, operation, jobs, count, ng_plan(jobs, count));
+}

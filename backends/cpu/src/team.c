@@ -1,0 +1,152 @@
+#include "team.h"
+
+#include <stdatomic.h>
+#include <time.h>
+
+#include "layout.h"
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+/* A thread may be set to flush subnormals (torch.set_flush_denormal does so to its caller
+ * alone), which would make results depend on which thread took a task. */
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+enum { DEFAULT_FLOAT_MODE = 0x1F80 };
+static uint64_t swap_float_mode(uint64_t mode) {
+    uint64_t before = _mm_getcsr();
+    _mm_setcsr((unsigned)mode);
+    return before;
+}
+#elif defined(__aarch64__)
+enum { DEFAULT_FLOAT_MODE = 0 };
+static uint64_t swap_float_mode(uint64_t mode) {
+    uint64_t before;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(before));
+    if (before != mode) __asm__ volatile("msr fpcr, %0" : : "r"(mode));
+    return before;
+}
+#else
+enum { DEFAULT_FLOAT_MODE = 0 };
+static uint64_t swap_float_mode(uint64_t mode) { return mode; }
+#endif
+
+typedef struct {
+    const ng_loops *loops;
+    ng_operation operation;
+    const ng_job *jobs, *end;
+    int64_t tasks;
+    _Atomic int64_t next, bytes_done;
+    _Atomic bool found;
+} queue;
+
+/* Takes tasks until none is left, and returns the bytes that this thread got through. */
+static int64_t drain(queue *shared) {
+    uint64_t mode = swap_float_mode(DEFAULT_FLOAT_MODE);
+    const ng_job *job = shared->jobs;
+    int64_t bytes = 0;
+    while (!(shared->operation.stop_at_true && shared->found)) {
+        int64_t number = shared->next++;
+        if (number >= shared->tasks) break;
+        while (job + 1 < shared->end && job[1].first_task <= number) job++;
+        int64_t start = (number - job->first_task) * job->chunk;
+        ng_task task = {shared->loops, job, number, start, ng_min(job->chunk, job->count - start),
+                        shared->operation.results};
+        if (shared->operation.work(&task)) shared->found = true;
+        bytes += task.count * ng_element_size(job->from);
+    }
+    swap_float_mode(mode);
+    return bytes;
+}
+
+static _Atomic bool always_serial;
+static _Atomic int64_t regions;
+
+int64_t ng_parallel_regions(void) { return regions; }
+void ng_stay_serial(void) { always_serial = true; }
+
+#ifdef _OPENMP
+
+/* Waking a thread costs more than it saves on less than this, and each needs a fair share. */
+enum { LEAST_PARALLEL_BYTES = 1 << 20, LEAST_BYTES_PER_THREAD = 256 << 10 };
+
+/* On busy cores a parallel region waits milliseconds for its slowest thread to be scheduled,
+ * however small the work. After a region that was slower than one thread would have been, we
+ * stay serial for a multiple of the loss, which bounds the share of time lost. */
+static const double PAUSE_PER_LOSS = 20, LONGEST_PAUSE = 1.0, ASSUMED_BYTES_PER_SECOND = 10e9;
+
+/* One caller at a time gets a team, or each Python thread would start a full set of its own.
+ * The flag also guards `serial_until`. */
+static atomic_flag team_in_use = ATOMIC_FLAG_INIT;
+static double serial_until;
+
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + time.tv_nsec * 1e-9;
+}
+
+static void drain_as_team(queue *shared, int threads) {
+    double start = now(), own_seconds = 0;
+    int64_t own_bytes = 0;
+    regions++;
+#pragma omp parallel num_threads(threads)
+    {
+        double joined = now();
+        int64_t bytes = drain(shared);
+        shared->bytes_done += bytes;
+        if (omp_get_thread_num() == 0) {
+            own_bytes = bytes;
+            own_seconds = now() - joined;
+        }
+    }
+    double end = now();
+    double alone = shared->bytes_done * (own_bytes ? own_seconds / own_bytes : 1 / ASSUMED_BYTES_PER_SECOND);
+    double pause = PAUSE_PER_LOSS * (end - start - alone);
+    serial_until = end + (pause < LONGEST_PAUSE ? pause : LONGEST_PAUSE);
+}
+
+static bool try_team(const ng_settings *settings, queue *shared) {
+    int64_t bytes = 0;
+    for (const ng_job *job = shared->jobs; job < shared->end; job++)
+        bytes += job->count * ng_element_size(job->from);
+    if (bytes < LEAST_PARALLEL_BYTES) return false;
+    int threads = (int)ng_min(ng_thread_limit(settings), ng_min(shared->tasks, bytes / LEAST_BYTES_PER_THREAD));
+    if (threads < 2 || atomic_flag_test_and_set(&team_in_use)) return false;
+    bool worthwhile = now() >= serial_until;
+    if (worthwhile) drain_as_team(shared, threads);
+    atomic_flag_clear(&team_in_use);
+    return worthwhile;
+}
+
+bool ng_has_openmp(void) { return true; }
+
+/* Asked on every call: torch.set_num_threads and data-loader workers change OpenMP's number. */
+int ng_thread_limit(const ng_settings *settings) {
+    if (always_serial) return 1;
+    return settings->threads ? settings->threads : omp_get_max_threads();
+}
+
+/* A forked child inherits libgomp's record of the pool but not its threads, and the next
+ * region there, ours or torch's, waits for them for ever. A process that is itself a forked
+ * child may hold such a record already, and would hang here instead. */
+void ng_release_threads(void) {
+    if (regions && !always_serial) omp_pause_resource_all(omp_pause_soft);
+}
+
+#else
+
+static bool try_team(const ng_settings *settings, queue *shared) { return false; }
+bool ng_has_openmp(void) { return false; }
+int ng_thread_limit(const ng_settings *settings) { return 1; }
+void ng_release_threads(void) {}
+
+#endif
+
+bool ng_run(const ng_settings *settings, ng_operation operation, const ng_job *jobs, int64_t count,
+            int64_t tasks) {
+    queue shared = {settings->loops, operation, jobs, jobs + count, tasks, 0, 0, false};
+    if (!try_team(settings, &shared)) drain(&shared);
+    return shared.found;
+}

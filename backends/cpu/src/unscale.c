@@ -1,0 +1,75 @@
+/* Multiplies by a factor, and tells whether a written value is NaN or Inf. */
+#include <math.h>
+#include <string.h>
+
+#include "layout.h"
+#include "team.h"
+
+static bool scale_by_loop(ng_scale_loop *loop, const ng_job *job, const char *source, char *target,
+                          int64_t bytes) {
+    int growth = job->to->size / job->from->size;
+    bool found = false;
+    ng_sweep sweep = ng_sweep_over(bytes);
+    while (ng_next_block(&sweep))
+        found |= loop(source + sweep.offset, target + growth * sweep.offset, sweep.gap, sweep.span, job->factor);
+    if (sweep.end == bytes) return found;
+    char tail[NG_ROUND] = {0}, result[2 * NG_ROUND];
+    memcpy(tail, source + sweep.end, bytes - sweep.end);
+    found |= loop(tail, result, NG_WIDEST, NG_WIDEST, job->factor);
+    memcpy(target + growth * sweep.end, result, growth * (bytes - sweep.end));
+    return found;
+}
+
+static bool scale_run(const ng_loops *loops, const ng_job *job, const char *source, char *target,
+                      int64_t count) {
+    const ng_format *format = job->from;
+    int type = format->type;
+    bool same = job->to->type == type, found = false;
+    int64_t reals = count * format->parts;
+    if (type < NG_VECTOR_TYPES && (same || type <= NG_BF16))
+        return scale_by_loop(same ? loops->scale[type] : loops->widen[type], job, source, target,
+                             reals * format->size);
+
+#define SCALE_EACH(from, to, expression, test)                     \
+    for (int64_t i = 0; i < reals; i++) {                          \
+        from value;                                                \
+        memcpy(&value, source + i * sizeof value, sizeof value);   \
+        to result = (to)(expression);                              \
+        memcpy(target + i * sizeof result, &result, sizeof result);\
+        found |= !isfinite(test);                                  \
+    }
+    if (type == NG_BYTE && same) {
+        SCALE_EACH(uint8_t, uint8_t, job->byte_map[value], format->values[result])
+    } else if (type == NG_BYTE) {
+        SCALE_EACH(uint8_t, float, format->values[value] * (float)job->factor, result)
+    } else if (type == NG_F64) {
+        SCALE_EACH(double, float, value * job->factor, result)
+    } else if (same) {
+        SCALE_EACH(long double, long double, value * job->factor, result)
+    } else {
+        SCALE_EACH(long double, float, value * job->factor, result)
+    }
+    return found;
+}
+
+static bool scale_task(const ng_task *task) {
+    const ng_job *job = task->job;
+    bool direct = ng_target_is_direct(job), found = false;
+    NG_STAGE_ARRAY(char, inputs);
+    NG_STAGE_ARRAY(char, outputs);
+    ng_cursor reader, writer;
+    ng_seek(&reader, job->run_axes, job->run_ndim, task->start);
+    ng_seek(&writer, job->run_axes, job->run_ndim, task->start);
+    for (int64_t left = task->count, count; left; left -= count) {
+        count = ng_min(left, direct ? ng_row_left(&writer) : NG_STAGE / ng_element_size(job->to));
+        const char *run = ng_read(job, &reader, &count, inputs);
+        found |= scale_run(task->loops, job, run, direct ? job->target + writer.target : outputs, count);
+        if (direct) ng_advance(&writer, count);
+        else ng_write(job, &writer, count, outputs);
+    }
+    return found;
+}
+
+bool ng_unscale(const ng_settings *settings, ng_job *jobs, int64_t count) {
+    return ng_run(settings, (ng_operation){.work = scale_task}, jobs, count, ng_plan(jobs, count));
+}

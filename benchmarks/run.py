@@ -1,0 +1,42 @@
+"""Times nanguard, its peers and the machine's limits in one run, and prints ratios."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import importlib.metadata
+import os
+import platform
+import re
+from pathlib import Path
+
+from nanguard import registry
+
+_SECTIONS = ("throughput", "latency", "busy", "memory")
+_PACKAGES = ("nanguard", "numpy", "torch", "jax", "paddlepaddle")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(_SECTIONS)}; default: all")
+    sections = parser.parse_args().sections or _SECTIONS
+    if unknown := set(sections) - set(_SECTIONS):
+        parser.error(f"no such section: {', '.join(sorted(unknown))}")
+
+    modules = [importlib.import_module(name) for name in sections]
+    backend = registry.require("cpu")
+    print(f"{_processor()}, {os.cpu_count()} cores")
+    print(f"{backend.name} backend, {backend.instruction_set()}, {backend.threads()} threads")
+    print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in _PACKAGES), end="\n\n")
+    for module in modules:
+        module.run()
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
+    return str(names[0]) if names else platform.processor() or platform.machine()
+
+
+if __name__ == "__main__":
+    main()

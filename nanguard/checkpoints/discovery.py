@@ -1,0 +1,189 @@
+"""Finds the weight files under some paths, each once, and checks indexes against their shards."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import stat
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..errors import printable
+from .readers import HEAD, looks_like_weights
+from .stream import reason
+
+_WEIGHT_NAME = re.compile(
+    r"\.(safetensors|sft|npy|npz|pt|pth|pth\.tar|pt2|pte|bin|ckpt|distcp|nemo|pkl|pickle|joblib"
+    r"|pdparams|pdopt|pdiparams|gguf|ggml|h5|hdf5|keras|msgpack|onnx|onnx_data|pb|tflite|ot"
+    r"|mlmodel|ocdbt|zarray|incomplete|data-\d+-of-\d+)$",
+    re.IGNORECASE,
+)
+_INDEX_NAME = re.compile(r"\.index(\.\w+)?\.json$", re.IGNORECASE)
+_SHARD_NAME = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\..*)")
+# The Hugging Face cache records a file that a repository lacks as an empty one in .no_exist.
+_IGNORED_FOLDERS = {".git", ".no_exist", ".locks", "__pycache__", "__MACOSX"}
+_LARGEST_INDEX = 100_000_000
+
+
+@dataclass
+class WeightFile:
+    path: Path
+    label: str
+    size: int
+    expected: set[str] = field(default_factory=set)
+    """The tensors that an index places in it."""
+
+
+@dataclass
+class Listing:
+    files: list[WeightFile]
+    problems: dict[str, str]
+    """The files that should be there and cannot be opened, by label."""
+
+
+def find(paths: Sequence[str | os.PathLike[str]], *, lenient: bool = False) -> Listing:
+    """A path that is missing or has no weights is an error, or with ``lenient`` a problem."""
+    if not paths:
+        raise ValueError("the list is empty, so nothing was checked")
+    finder = _Finder()
+    for given in paths:
+        try:
+            if not os.fspath(given):
+                raise FileNotFoundError(2, "No such file or directory", given)
+            path = Path(os.path.expanduser(given))
+            finder.add_path(path, alone=len(paths) == 1)
+        except (OSError, ValueError) as error:
+            if not lenient:
+                raise
+            finder.problems[os.fspath(given)] = reason(error)
+    return Listing(list(finder.files.values()), finder.problems)
+
+
+class _Finder:
+    def __init__(self) -> None:
+        self.files: dict[tuple[int, int] | Path, WeightFile] = {}
+        self.problems: dict[str, str] = {}
+        self._root: Path | None = None
+        self._hits = 0
+
+    def add_path(self, path: Path, *, alone: bool) -> None:
+        is_folder = stat.S_ISDIR(path.stat().st_mode)
+        self._root = None if not alone else path if is_folder else path.parent
+        if not is_folder:
+            (self._add_index if _INDEX_NAME.search(path.name) else self._add_file)(path)
+            return
+        before = self._hits
+        everything = list(self._files_under(path, set()))
+        # Named files first, so that a blob in the Hugging Face cache goes by its link's name.
+        for each in everything:
+            if _WEIGHT_NAME.search(each.name):
+                self._add_file(each)
+                self._require_other_shards(each)
+        for each in everything:
+            if _INDEX_NAME.search(each.name):
+                self._add_index(each, required=False)
+            elif not _WEIGHT_NAME.search(each.name) and _has_weights(each):
+                self._add_file(each)
+        if self._hits == before:
+            raise ValueError(f"there is no weight file in {printable(str(path))}")
+
+    def _files_under(self, folder: Path, seen: set[Path]) -> Iterator[Path]:
+        """In natural order, through symbolic links, and once round any loop of them."""
+        seen.add(folder.resolve())
+        try:
+            entries = sorted(os.scandir(folder), key=lambda entry: natural(entry.name))
+        except OSError as error:
+            self._add_problem(folder, f"it could not be listed: {reason(error)}")
+            return
+        for entry in entries:
+            path = Path(entry.path)
+            if not os.path.isdir(path):
+                if not entry.name.startswith("._"):  # macOS keeps a file's attributes in these.
+                    yield path
+            elif entry.name not in _IGNORED_FOLDERS and path.resolve() not in seen:
+                yield from self._files_under(path, seen)
+
+    def _add_file(self, path: Path) -> WeightFile | None:
+        try:
+            status = path.stat()
+        except OSError as error:
+            broken = path.is_symlink() and isinstance(error, FileNotFoundError)
+            self._add_problem(path, "it is a link to a missing file" if broken else reason(error))
+            return None
+        if not stat.S_ISREG(status.st_mode):
+            self._add_problem(path, "it is not a regular file")
+            return None
+        self._hits += 1
+        # Some network and FUSE file systems have no inode numbers.
+        identity = (status.st_dev, status.st_ino) if status.st_ino else path.resolve()
+        return self.files.setdefault(identity, WeightFile(path, self._label(path), status.st_size))
+
+    def _add_index(self, path: Path, *, required: bool = True) -> None:
+        try:
+            if not path.is_file() or path.stat().st_size > _LARGEST_INDEX:
+                raise ValueError(f"it is not a file of at most {_LARGEST_INDEX:,} bytes")
+            index = json.loads(path.read_bytes())
+            shards = index.get("weight_map") if isinstance(index, dict) else None
+            if (
+                shards is None
+                and not required
+                and not _WEIGHT_NAME.search(path.name.split(".index")[0])
+            ):
+                return  # An index of something else.
+            if not (shards and isinstance(shards, dict) and all(map(_is_name, shards.values()))):
+                raise ValueError("it has no weight_map from tensors to files")
+        except (OSError, ValueError, RecursionError) as error:
+            self._add_problem(path, f"it is not a valid index: {reason(error)}")
+            return
+        by_shard: dict[str, set[str]] = {}
+        for tensor, shard in shards.items():
+            by_shard.setdefault(shard, set()).add(tensor)
+        for shard in sorted(by_shard):
+            if not os.path.lexists(path.parent / shard):
+                self._add_problem(
+                    path.parent / shard, f"this shard is missing; {path.name} lists it"
+                )
+            elif file := self._add_file(path.parent / shard):
+                file.expected |= by_shard[shard]
+
+    def _require_other_shards(self, path: Path) -> None:
+        """A name such as model-00001-of-00003 says what else must be there, index or no index."""
+        if not (match := _SHARD_NAME.fullmatch(path.name)):
+            return
+        stem, number, ending, count = match.groups()
+        last = int(count) - os.path.lexists(path.with_name(f"{stem}00000{ending}"))
+        for other in (int(number) - 1, int(number) + 1):
+            sibling = path.with_name(f"{stem}{other:05}{ending}")
+            if 1 <= other <= last and not os.path.lexists(sibling):
+                self._add_problem(sibling, "this shard is missing")
+
+    def _add_problem(self, path: Path, problem: str) -> None:
+        self._hits += 1
+        self.problems[self._label(path)] = problem
+
+    def _label(self, path: Path) -> str:
+        inside = self._root is not None and path != self._root and path.is_relative_to(self._root)
+        return str(path.relative_to(self._root) if self._root and inside else path)
+
+
+def natural(name: str) -> list[str | int]:
+    """A sort key under which step-9 comes before step-10."""
+    parts = re.split(r"([0-9]+)", name)
+    return [int(part) if number % 2 else part for number, part in enumerate(parts)]
+
+
+def _is_name(shard: object) -> bool:
+    return isinstance(shard, str) and shard.isprintable() and shard != ""
+
+
+def _has_weights(path: Path) -> bool:
+    """By content. A file that we may not open could hold anything, and is kept to be reported."""
+    if not os.path.isfile(path):
+        return False
+    try:
+        with open(path, "rb") as file:
+            return looks_like_weights(file.read(HEAD))
+    except OSError:
+        return not path.suffix

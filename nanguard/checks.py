@@ -1,0 +1,162 @@
+"""``all_finite``, ``stats``, ``scan`` and ``check``."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, overload
+
+from . import checkpoints, frameworks, nest, registry
+from .errors import NonFiniteError
+from .measure import any_nonfinite, measure
+from .protocol import Stats
+from .report import Level, Report, announce, error_message
+from .survey import Skip, Survey
+from .views import View
+
+T = TypeVar("T")
+
+_shortcuts: dict[type, Callable[[Any], bool | None]] = {}
+_MOST_SHORTCUTS = 1024
+_NO_SKIP = ()
+
+
+def all_finite(x: Any) -> bool:
+    """Whether ``x`` holds no NaN and no Inf.
+
+    ``x`` is a tensor, a number, a nest of them, an iterator, a model or an optimizer. Inside
+    ``jax.jit`` the result is a traced boolean.
+    """
+    verdict = (_shortcuts.get(type(x)) or _find_shortcut(type(x)))(x)
+    return _all_finite(x) if verdict is None else verdict
+
+
+def _find_shortcut(cls: type) -> Callable[[Any], bool | None]:
+    adapter = frameworks.adapter_for(cls)
+    if cls is float or adapter is None:
+        shortcut: Callable[[Any], bool | None] = math.isfinite if cls is float else _decline
+    elif (backend := registry.require("cpu").shortcuts) is None:
+        return _decline  # Not remembered: the backend may be changed.
+    else:
+        shortcut = adapter.shortcut(cls, backend) or _decline
+    if len(_shortcuts) < _MOST_SHORTCUTS:
+        _shortcuts[cls] = shortcut
+    return shortcut
+
+
+def _decline(x: Any) -> None:
+    return None
+
+
+def _all_finite(x: Any) -> Any:
+    finite, tracing = True, None
+    views: list[View] = []
+    traced = []
+    # The walk goes on after a bad value, so that an unreadable object is an error either way.
+    for leaf in nest.walk(x):
+        if type(leaf.value) in (float, int, bool):
+            finite = finite and (type(leaf.value) is not float or math.isfinite(leaf.value))
+        elif (tracer := leaf.require_adapter().tracing(leaf.value)) is not None:
+            tracing = tracer
+            traced.append(leaf.value)
+        else:
+            views.append(leaf.view())
+            if leaf.fleeting:
+                finite = finite and not any_nonfinite(views)
+                views.clear()
+    finite = finite and not any_nonfinite(views)
+    return finite if tracing is None else tracing.all_finite(traced, finite)
+
+
+def stats(tensor: Any) -> Stats:
+    """Counts, range, mean and the first bad index of one tensor, from one pass over it."""
+    return measure([nest.single(tensor).view()])[0].stats
+
+
+def scan(x_or_paths: Any, *, skip: Skip = (), strict: bool = False) -> Report:
+    """The ``Stats`` of every tensor, by name, in a nest or in checkpoint files and folders.
+
+    ``skip`` takes name patterns. ``strict`` also fails the Inf that looks deliberate.
+    """
+    survey = Survey(skip, strict)
+    x = x_or_paths
+    if isinstance(x, Iterator):
+        first = list(itertools.islice(x, 1))
+        x = itertools.chain(first, x)
+        if first and _is_path(first[0]):
+            x = list(x)
+    if _is_path(x):
+        x = [x]
+    if isinstance(x, (list, tuple, set, frozenset)) and all(map(_is_path, x)):
+        paths = list(x) if isinstance(x, (list, tuple)) else sorted(x, key=os.fspath)
+        survey.add_files(checkpoints.find(paths))
+    else:
+        survey.add_leaves(nest.walk(x), lenient=True)
+    return survey.report()
+
+
+def _is_path(x: Any) -> bool:
+    return isinstance(x, (str, os.PathLike))
+
+
+@overload
+def check(
+    x: Iterator[T],
+    name: str | None = None,
+    *,
+    level: str | int | None = None,
+    skip: Skip = (),
+    strict: bool = False,
+) -> list[T]: ...
+@overload
+def check(
+    x: T,
+    name: str | None = None,
+    *,
+    level: str | int | None = None,
+    skip: Skip = (),
+    strict: bool = False,
+) -> T: ...
+def check(
+    x: Any,
+    name: str | None = None,
+    *,
+    level: str | int | None = None,
+    skip: Skip = (),
+    strict: bool = False,
+) -> Any:
+    """Return ``x``, or raise ``NonFiniteError`` if it holds NaN or Inf.
+
+    ``level`` is ``"raise"``, ``"warn"``, ``"overflow"`` or ``"all"``; the last three print and
+    go on. The default comes from ``NANGUARD_LEVEL``. An iterator's items come back as a list.
+    """
+    chosen = Level.parse(level)
+    if name is not None and not isinstance(name, str):
+        raise TypeError(
+            f"name must be a string, not {type(name).__name__}; "
+            "to check several tensors, put them in a list"
+        )
+    only_bad = chosen <= Level.WARN
+    if only_bad and skip is _NO_SKIP and (_shortcuts.get(type(x)) or _find_shortcut(type(x)))(x):
+        return x
+
+    survey, result = Survey(skip, strict), x
+    if isinstance(x, Iterator):
+        result = []
+        x = _keeping(x, result)
+    survey.add_leaves(nest.walk(x), name or "", lenient=False)
+    if only_bad and survey.is_ok():
+        return result
+    report = survey.report()
+    if chosen is Level.RAISE and not report.ok:
+        raise NonFiniteError(error_message(report, frameworks.rank()), report)
+    announce(report, chosen, frameworks.rank())
+    return result
+
+
+def _keeping(items: Iterator[T], kept: list[T]) -> Iterator[T]:
+    for item in items:
+        kept.append(item)
+        yield item

@@ -1,0 +1,67 @@
+"""Check the tensors in checkpoint files and folders."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import functools
+import sys
+from collections.abc import Iterator
+
+from .. import checkpoints, registry
+from ..report import Level
+from ..survey import Survey
+from .status import CLEAN, NON_FINITE, UNCHECKED
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "paths",
+        nargs="+",
+        metavar="PATH",
+        help="a safetensors, .npy or .npz file, an index of shards, or a folder",
+    )
+    parser.add_argument("--json", action="store_true", help="print every tensor as JSON")
+    parser.add_argument("--all", action="store_true", help="list the healthy tensors too")
+    parser.add_argument(
+        "--skip",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="leave out the tensors or files that match, such as '*.mask'; may be repeated",
+    )
+    parser.add_argument("--strict", action="store_true", help="fail deliberate Inf too")
+    parser.add_argument(
+        "--level",
+        help="what to list: raise or warn, the bad tensors; overflow, also those too large for "
+        "float16; all, every one (default: NANGUARD_LEVEL)",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    level = Level.parse(arguments.level, "--level")
+    registry.require("cpu")
+    listing = checkpoints.find(arguments.paths, lenient=True)
+    survey = Survey(arguments.skip, arguments.strict)
+    with _progress_bar(sum(file.size for file in listing.files)) as progress:
+        survey.add_files(listing, progress)
+    report = survey.report()
+    if arguments.json:
+        print(report.to_json())
+    else:
+        report.print(level=Level.ALL if arguments.all else level)
+    return UNCHECKED if report.unread else NON_FINITE if report.bad else CLEAN
+
+
+@contextlib.contextmanager
+def _progress_bar(total: int) -> Iterator[checkpoints.Progress | None]:
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn()
+    console = Console(stderr=True)
+    with progress.Progress("Scanning", *columns, console=console, transient=True) as bar:
+        yield functools.partial(bar.advance, bar.add_task("", total=total))

@@ -1,0 +1,161 @@
+"""JAX arrays, tracers and pytrees."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .. import registry
+from ..errors import UnreadableError
+from ..formats import BY_DTYPE, Format
+from ..protocol import Buffer, Index, Shortcuts
+from ..views import Composite, Piece, View, moved, pieces_of
+from .base import Adapter, Destination, Node, Tracing, unknown_dtype, via_host
+
+_ALIGNMENT = 64  # JAX adopts host memory without a copy only if it is aligned to this.
+
+
+class JaxAdapter(Adapter):
+    def owns(self, cls: type) -> bool:
+        return issubclass(cls, (jax.Array, jax.core.Tracer))
+
+    def view(self, tensor: Any) -> View:
+        tensor = _concrete(tensor)
+        # Replicas have the same index, and count once.
+        shards = list({str(shard.index): shard for shard in tensor.addressable_shards}.values())
+        if len(shards) == 1 and shards[0].data.shape == tensor.shape:
+            return _local(shards[0].data)
+
+        def pieces() -> Iterator[Piece]:
+            for shard in shards:
+                corner = tuple(span.start or 0 for span in shard.index)
+                for piece in pieces_of(_local(shard.data)):
+                    yield moved(piece, functools.partial(_shift, corner))
+
+        return Composite(tensor.dtype.name, tensor.shape, _device(tensor), pieces)
+
+    def sources(self, tensor: Any) -> Sequence[Buffer]:
+        tensor = _concrete(tensor)
+        if not tensor.is_fully_addressable:
+            raise UnreadableError("it is spread over several processes; unscale it inside jax.jit")
+        if (device := _device(tensor)) != "cpu":
+            registry.warn_of_host_copy(device)
+        return [_on_host(tensor)]
+
+    def allocate(self, tensor: Any, fmt: Format) -> Destination:
+        size = tensor.size * fmt.size
+        spare = np.empty(size + _ALIGNMENT, np.uint8)
+        skip = -Buffer.from_array(spare).address % _ALIGNMENT
+        array = spare[skip : skip + size].view(fmt.dtype).reshape(tensor.shape)
+        placement = tensor.sharding if tensor.committed else None
+        return Destination([Buffer.from_array(array)], lambda: jax.device_put(array, placement))
+
+    def shortcut(self, cls: type, backend: Shortcuts) -> Callable[[Any], bool | None] | None:
+        if issubclass(cls, jax.core.Tracer) or not hasattr(cls, "unsafe_buffer_pointer"):
+            return None
+
+        def is_finite(tensor: Any) -> bool | None:
+            if tensor.dtype not in BY_DTYPE or tensor.is_deleted():
+                return None
+            device, *others = tensor.devices()
+            if others or device.platform != "cpu":
+                return None
+            return backend.array_is_finite(np.asarray(tensor))
+
+        return is_finite
+
+    def tracing(self, tensor: Any) -> Tracing | None:
+        return _TRACING if isinstance(tensor, jax.core.Tracer) else None
+
+    def open_node(self, obj: Any) -> Node | None:
+        children, structure = jax.tree_util.tree_flatten_with_path(obj, lambda x: x is not obj)
+        if len(children) == 1 and children[0][1] is obj:
+            return None
+        named = [(_key_name(path[0]), child) for path, child in children]
+        return Node(named, structure.unflatten)
+
+    def rank(self) -> int | None:
+        return int(jax.process_index()) if jax.distributed.is_initialized() else None
+
+
+class _JaxTracing(Tracing):
+    def dtype(self, tensor: Any) -> Any:
+        return jnp.result_type(tensor)
+
+    def all_finite(self, tensors: Sequence[Any], so_far: Any) -> Any:
+        verdict = jnp.asarray(so_far)
+        for tensor in tensors:
+            if jnp.issubdtype(jnp.result_type(tensor), jnp.inexact):
+                verdict &= jnp.isfinite(tensor).all()
+        return verdict
+
+    def unscale(self, tensor: Any, scale: Any, fmt: Format) -> Any:
+        tensor = jnp.asarray(tensor)
+        if jnp.iscomplexobj(tensor):  # Part by part: a complex product would turn Inf into NaN.
+            real, imaginary = (self.unscale(p, scale, fmt.real) for p in (tensor.real, tensor.imag))
+            return jax.lax.complex(real, imaginary)
+        master = jnp.float64 if tensor.dtype.itemsize > 4 else jnp.float32
+        if isinstance(scale, float):
+            factor = jnp.asarray(1 / scale, master)
+        else:
+            factor = (1 / scale.reshape(()).astype(float)).astype(master)
+        return (tensor.astype(master) * factor).astype(fmt.dtype)
+
+    def scale_is_good(self, scale: Any) -> Any:
+        return (jnp.isfinite(scale) & (scale > 0)).reshape(())
+
+
+def _concrete(tensor: Any) -> Any:
+    if isinstance(tensor, jax.core.Tracer):
+        tensor = tensor.to_concrete_value()  # Under grad alone, the values are known.
+        if tensor is None:
+            raise UnreadableError(
+                "it is a JAX tracer, which has no values yet. Inside jit or vmap, use all_finite "
+                "or unscale, or pass it to nanguard through jax.debug.callback"
+            )
+        tensor = jnp.asarray(tensor)
+    if tensor.is_deleted():
+        raise UnreadableError("it has been deleted, or donated to a jitted function")
+    if jnp.issubdtype(tensor.dtype, jax.dtypes.prng_key):
+        return jax.random.key_data(tensor)
+    if tensor.dtype not in BY_DTYPE:
+        raise unknown_dtype(tensor.dtype)
+    return tensor
+
+
+def _device(tensor: Any) -> str:
+    device = min(tensor.sharding.addressable_devices, key=lambda device: device.id)
+    return (
+        "cpu"
+        if device.platform == "cpu"
+        else str(device).lower().partition("(")[0].replace("_", ":")
+    )
+
+
+def _local(array: Any) -> View:
+    """An array on one device."""
+    if (device := _device(array)) == "cpu":
+        return _on_host(array)
+    return via_host(array.dtype.name, array.shape, device, lambda: _on_host(array))
+
+
+def _on_host(array: Any) -> Buffer:
+    """Waits for the values, and makes no copy if they are on the CPU."""
+    return Buffer.from_array(np.asarray(array))._replace(writable=False)
+
+
+def _shift(corner: Index, index: Index) -> Index:
+    return tuple(a + b for a, b in zip(corner, index, strict=True))
+
+
+def _key_name(key: Any) -> Any:
+    return next((getattr(key, name) for name in ("name", "key", "idx") if hasattr(key, name)), key)
+
+
+_TRACING = _JaxTracing()
+ADAPTER = JaxAdapter()

@@ -1,0 +1,191 @@
+"""Paddle tensors, layers and optimizers."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+
+from .. import registry
+from ..errors import UnreadableError
+from ..formats import FORMATS, Format
+from ..protocol import Buffer
+from ..views import View, sparse
+from .base import (
+    Adapter,
+    Destination,
+    Member,
+    gradient_members,
+    has_backend,
+    model_members,
+    unknown_dtype,
+    via_host,
+)
+
+
+class PaddleAdapter(Adapter):
+    def owns(self, cls: type) -> bool:
+        return issubclass(cls, (paddle.Tensor, paddle.nn.Layer, paddle.optimizer.Optimizer))
+
+    def view(self, tensor: Any) -> View:
+        values = _values(tensor)
+        device = _device(values)
+        if values.is_dense() and not self.is_sparse(tensor):
+            if has_backend(device):
+                return _dense(values)
+            return via_host(_format(values).name, values.shape, device, lambda: _on_host(values))
+        indices = functools.cache(lambda: _indices(tensor))
+        return sparse(
+            _dense(_workable(values)),
+            _logical_shape(tensor),
+            lambda: _on_host(values),
+            lambda entries: list(indices()[:, entries]),
+        )._replace(device=device)
+
+    def sources(self, tensor: Any) -> Sequence[Buffer]:
+        return [_dense(_workable(_values(tensor)))]
+
+    def overwrite(self, tensor: Any) -> Destination:
+        values = _values(tensor)
+        workable = _workable(values)
+
+        def finish() -> Any:
+            if workable is not values:
+                paddle.assign(workable.to(values.place), values.detach())
+            if tensor.is_dense():
+                tensor._bump_inplace_version()  # So that autograd does not use stale values.
+            return tensor
+
+        return Destination([_dense(workable)], finish)
+
+    def allocate(self, tensor: Any, fmt: Format) -> Destination:
+        values = _values(tensor)
+        memory = paddle.empty(values.shape, fmt.name, device=values.place)
+        destination = self.overwrite(memory)
+        return destination._replace(finish=lambda: _with_values(tensor, destination.finish()))
+
+    def members(self, obj: Any) -> Iterable[Member] | None:
+        if isinstance(obj, paddle.Tensor):
+            return None
+        if isinstance(obj, paddle.nn.Layer):
+            return model_members(obj.named_parameters(), obj.named_buffers())
+        # The schedule is left out: ReduceOnPlateau starts its best value at Inf.
+        return [Member(*item) for item in obj.state_dict().items() if item[0] != "LR_Scheduler"]
+
+    def gradients(self, obj: Any) -> Iterable[Member] | None:
+        if isinstance(obj, paddle.Tensor):
+            return None
+        is_model = isinstance(obj, paddle.nn.Layer)
+        return gradient_members(obj.named_parameters() if is_model else _parameters(obj))
+
+    def is_parameter(self, tensor: Any) -> bool:
+        # A gradient is also a leaf whose stop_gradient is false, so only the class can tell.
+        return isinstance(tensor, paddle.base.framework.EagerParamBase)
+
+    def is_sparse(self, tensor: Any) -> bool:
+        return bool(tensor.is_selected_rows() or tensor.is_sparse())
+
+    def rank(self) -> int | None:
+        return int(paddle.distributed.get_rank()) if paddle.distributed.is_initialized() else None
+
+
+def _parameters(optimizer: Any) -> Iterator[tuple[str, Any]]:
+    for entry in optimizer._parameter_list or ():
+        for parameter in entry["params"] if isinstance(entry, dict) else [entry]:
+            yield parameter.name, parameter
+
+
+def _values(tensor: Any) -> Any:
+    """The dense tensor that shares the memory of the stored values."""
+    if tensor.is_selected_rows():  # A sparse embedding's gradient. Its is_sparse() is false.
+        return tensor._get_tensor_from_selected_rows()
+    if tensor.is_sparse():
+        return tensor.values()
+    if tensor.is_dist():
+        return tensor._local_value()
+    if not tensor.is_dense() or not (tensor._is_initialized() or 0 in tensor.shape):
+        raise UnreadableError("it has no memory: it was freed, or is not initialised yet")
+    return tensor
+
+
+def _format(values: Any) -> Format:
+    name = values.dtype.name.lower()
+    if name not in FORMATS:
+        raise unknown_dtype(values.dtype)
+    return FORMATS[name]
+
+
+def _device(values: Any) -> str:
+    place = values.place
+    if 0 in values.shape or place.is_cpu_place() or place.is_cuda_pinned_place():
+        return "cpu"
+    return str(place).removeprefix("Place(").removesuffix(")").replace("gpu:", "cuda:")
+
+
+def _dense(values: Any) -> Buffer:
+    """By pointer: ``numpy()`` would give bfloat16 as uint16, which looks finite."""
+    fmt, shape = _format(values), tuple(values.shape)
+    strides = tuple(fmt.size * step for step in values.strides)
+    if 0 in shape:
+        return Buffer(0, fmt, shape, (0,) * len(shape), values, True)
+    buffer = Buffer(values.data_ptr(), fmt, shape, strides, values, True, _device(values))
+    start = buffer.address - values.offset
+    low, high = buffer.bounds()
+    if low < start or high > start + values._holder_size():
+        raise UnreadableError("its storage has been freed, or is smaller than its shape needs")
+    return buffer
+
+
+def _on_host(values: Any) -> Buffer:
+    return _dense(values.cpu())
+
+
+def _workable(values: Any) -> Any:
+    if has_backend(device := _device(values)):
+        return values
+    registry.warn_of_host_copy(device)
+    return values.cpu()
+
+
+def _logical_shape(tensor: Any) -> tuple[int, ...]:
+    if tensor.is_selected_rows():
+        return (tensor.get_selected_rows().height(), *tensor.shape[1:])
+    return tuple(tensor.shape)
+
+
+def _indices(tensor: Any) -> Any:
+    """One row for each sparse axis, and one column for each stored entry."""
+    if tensor.is_selected_rows():
+        return np.array([tensor.rows()])
+    if tensor.is_sparse_coo():
+        return tensor.indices().numpy()
+    rows = tensor.shape[-2]
+    counts = np.diff(tensor.crows().numpy().reshape(-1, rows + 1)).ravel()
+    outer = np.unravel_index(np.repeat(np.arange(counts.size), counts), tuple(tensor.shape)[:-1])
+    return np.array([*outer, tensor.cols().numpy()])
+
+
+def _with_values(tensor: Any, values: Any) -> Any:
+    """A tensor with the structure of ``tensor`` that holds ``values``."""
+    if tensor.is_selected_rows():
+        core = paddle.base.core
+        kinds = core.VarDesc.VarType
+        dtype = paddle.base.framework.paddle_type_to_proto_type[values.dtype]
+        result = core.eager.Tensor(dtype, list(values.shape), None, kinds.SELECTED_ROWS, False)
+        rows = result.get_selected_rows()
+        rows.set_height(_logical_shape(tensor)[0])
+        rows.set_rows(tensor.rows())
+        rows.get_tensor()._share_data_with(values.get_tensor())
+        return result
+    if tensor.is_sparse_coo():
+        return paddle.sparse.sparse_coo_tensor(tensor.indices(), values, list(tensor.shape))
+    if tensor.is_sparse_csr():
+        shape = list(tensor.shape)
+        return paddle.sparse.sparse_csr_tensor(tensor.crows(), tensor.cols(), values, shape)
+    return values
+
+
+ADAPTER = PaddleAdapter()

@@ -1,0 +1,59 @@
+"""pandas: a frame of one dtype is a tensor, and any other is a set of named columns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ..errors import UnreadableError
+from ..protocol import Buffer
+from ..views import View
+from .base import Member
+from .foreign import ForeignAdapter, converted
+
+
+class PandasAdapter(ForeignAdapter):
+    def owns(self, cls: type) -> bool:
+        return issubclass(
+            cls, (pd.DataFrame, pd.Series, pd.Index, pd.api.extensions.ExtensionArray)
+        )
+
+    def members(self, obj: Any) -> Iterable[Member] | None:
+        if isinstance(obj, pd.DataFrame):
+            if len(set(obj.dtypes)) == 1 and _is_plain(obj.dtypes.iloc[0]):
+                return None
+            return (Member(str(label), column) for label, column in obj.items())
+        if obj.dtype == object:
+            return [Member("", np.asarray(obj))]
+        return None
+
+    def is_text(self, tensor: Any) -> bool:
+        if isinstance(tensor, pd.DataFrame):
+            return False
+        dtype = tensor.dtype
+        if isinstance(dtype, pd.CategoricalDtype):
+            return bool(pd.api.types.is_string_dtype(dtype.categories))
+        return bool(dtype.kind in "MmUS" or isinstance(dtype, pd.StringDtype))
+
+    def view(self, tensor: Any) -> View:
+        dtypes = set(tensor.dtypes) if isinstance(tensor, pd.DataFrame) else {tensor.dtype}
+        if len(dtypes) == 1 and _is_plain(*dtypes):
+            return converted(tensor)
+        if any(dtype.kind in "Mmc" for dtype in dtypes):
+            raise UnreadableError("its columns do not all convert to floats; use scan")
+        try:
+            # A missing value counts as the NaN that it becomes on its way into a model.
+            array = tensor.to_numpy(dtype=np.float64, na_value=np.nan)
+        except (TypeError, ValueError) as error:
+            raise UnreadableError(f"it holds more than numbers ({error})") from error
+        return Buffer.from_array(array)._replace(writable=False)
+
+
+def _is_plain(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and dtype.kind in "biufc"
+
+
+ADAPTER = PandasAdapter()

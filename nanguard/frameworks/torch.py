@@ -1,0 +1,134 @@
+"""torch tensors, modules and optimizers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from .. import registry
+from ..errors import UnreadableError
+from ..formats import Format
+from ..protocol import Buffer, Shortcuts
+from ..views import View
+from . import torch_memory as memory
+from .base import Adapter, Destination, Member, gradient_members, has_backend, model_members
+
+_DTYPES = {fmt: dtype for dtype, fmt in memory.FORMAT_OF.items()}
+
+
+class TorchAdapter(Adapter):
+    def owns(self, cls: type) -> bool:
+        return issubclass(cls, (torch.Tensor, torch.nn.Module, torch.optim.Optimizer))
+
+    def view(self, tensor: Any) -> View:
+        return memory.plain(tensor) or memory.view(tensor)
+
+    def sources(self, tensor: Any) -> Sequence[Buffer]:
+        if buffer := memory.plain(tensor):
+            return [buffer]
+        return [memory.dense(_workable(part)) for part in memory.parts(tensor)]
+
+    def overwrite(self, tensor: Any) -> Destination:
+        buffers, copies = [], []
+        if buffer := memory.plain(tensor):
+            buffers.append(buffer)
+        else:
+            for part in memory.parts(tensor):
+                workable = _workable(part)
+                buffers.append(memory.dense(workable))
+                if workable is not part:
+                    if any(n > 1 and not s for n, s in zip(part.shape, part.stride(), strict=True)):
+                        raise UnreadableError("it overlaps itself, as a broadcast view does")
+                    copies.append((part, workable))
+
+        def finish() -> Any:
+            for part, workable in copies:
+                with torch.inference_mode(part.is_inference()):
+                    part.detach().copy_(workable)
+            # Autograd must learn of a write through a raw pointer, or it would use stale values.
+            torch.autograd.graph.increment_version(tensor)
+            return tensor
+
+        return Destination(buffers, finish)
+
+    def allocate(self, tensor: Any, fmt: Format) -> Destination:
+        if tensor.layout is torch.strided and not tensor.is_nested:
+            result = torch.empty_like(tensor, dtype=_DTYPES[fmt], requires_grad=False)
+            if result.is_conj() or result.is_neg():
+                result = result.resolve_conj().resolve_neg()
+        else:
+            result = tensor.detach().to(_DTYPES[fmt], copy=True)
+        return self.overwrite(result)
+
+    def members(self, obj: Any) -> Iterable[Member] | None:
+        if isinstance(obj, torch.Tensor):
+            return None
+        if isinstance(obj, torch.nn.Module):
+            return model_members(obj.named_parameters(), obj.named_buffers())
+        names = {id(parameter): name for name, parameter in _parameters(obj)}
+        return [
+            Member(f"state.{names.get(id(key), key if isinstance(key, str) else number)}", state)
+            for number, (key, state) in enumerate(obj.state.items())
+        ]
+
+    def gradients(self, obj: Any) -> Iterable[Member] | None:
+        if isinstance(obj, torch.Tensor):
+            return None
+        is_model = isinstance(obj, torch.nn.Module)
+        return gradient_members(obj.named_parameters() if is_model else _parameters(obj))
+
+    def is_parameter(self, tensor: Any) -> bool:
+        return isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
+
+    def is_sparse(self, tensor: Any) -> bool:
+        return tensor.layout is not torch.strided and not tensor.is_nested
+
+    def shortcut(self, cls: type, backend: Shortcuts) -> Callable[[Any], bool | None] | None:
+        if cls not in memory.PLAIN_CLASSES:
+            return None
+        run_is_finite, format_of = backend.run_is_finite, memory.FORMAT_OF
+
+        def is_finite(tensor: Any) -> bool | None:
+            try:
+                if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_nested:
+                    return None
+                fmt, count, address = format_of[tensor.dtype], tensor.numel(), tensor.data_ptr()
+                skipped = tensor.storage_offset() * fmt.size
+                room = tensor.untyped_storage().nbytes() - skipped
+            except (RuntimeError, KeyError):
+                return None
+            if address <= skipped or room < count * fmt.size:  # As in torch_memory.dense.
+                return None
+            return run_is_finite(address, count, fmt)
+
+        return is_finite
+
+    def rank(self) -> int | None:
+        distributed = torch.distributed
+        running = distributed.is_available() and distributed.is_initialized()
+        return int(distributed.get_rank()) if running else None
+
+
+def _workable(part: Any) -> Any:
+    """A dense tensor itself, or a copy if a backend could not work on it where it lies."""
+    if not has_backend(str(part.device)):
+        registry.warn_of_host_copy(str(part.device))
+        part = part.detach().cpu()
+    if part.is_conj() or part.is_neg():
+        part = part.detach().resolve_conj().resolve_neg()
+    return part
+
+
+def _parameters(optimizer: Any) -> Iterator[tuple[str, Any]]:
+    """Named as the optimizer knows them, or else numbered as in its ``state_dict``."""
+    number = 0
+    for group in optimizer.param_groups:
+        names = group.get("param_names")
+        for place, parameter in enumerate(group["params"]):
+            yield (names[place] if names else str(number)), parameter
+            number += 1
+
+
+ADAPTER = TorchAdapter()

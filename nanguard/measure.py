@@ -1,0 +1,102 @@
+"""Runs the backends over views, with one call for all the plain buffers of a device."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from . import registry
+from .protocol import Buffer, Index, Stats, Tally
+from .views import Composite, View, unravel
+
+_NEIGHBOURS = 3
+
+
+class Nearby(NamedTuple):
+    """The first bad value, and those on either side of it along the last axis."""
+
+    values: tuple[complex, ...]
+    place: int
+
+
+class Measurement(NamedTuple):
+    stats: Stats
+    tally: Tally
+    nearby: Nearby | None
+
+
+def any_nonfinite(views: Iterable[View]) -> bool:
+    by_device: defaultdict[str, list[Buffer]] = defaultdict(list)
+    composites = []
+    for view in views:
+        if isinstance(view, Buffer):
+            by_device[view.device].append(view)
+        else:
+            composites.append(view)
+    for device, buffers in by_device.items():
+        if registry.require(device).find_nonfinite(buffers):
+            return True
+    return any(any_nonfinite([piece.buffer]) for view in composites for piece in view.pieces())
+
+
+def measure(views: Sequence[View]) -> list[Measurement]:
+    by_device: defaultdict[str, list[Buffer]] = defaultdict(list)
+    for view in views:
+        if isinstance(view, Buffer):
+            by_device[view.device].append(view)
+    tallies = {
+        device: iter(registry.require(device).stats(buffers))
+        for device, buffers in by_device.items()
+    }
+    return [
+        _of_buffer(view, next(tallies[view.device]))
+        if isinstance(view, Buffer)
+        else _of_composite(view)
+        for view in views
+    ]
+
+
+def _of_buffer(buffer: Buffer, tally: Tally) -> Measurement:
+    index = nearby = None
+    if tally.first_bad is not None:
+        index, nearby = unravel(tally.first_bad, buffer.shape), _nearby(buffer, tally.first_bad)
+    return Measurement(_stats(buffer.format.name, buffer, tally, index), tally, nearby)
+
+
+def _of_composite(view: Composite) -> Measurement:
+    total, first, nearby = Tally(), None, None
+    for buffer, locate in view.pieces():
+        (tally,) = registry.require(buffer.device).stats([buffer])
+        total = total.then(tally)
+        if tally.first_bad is not None:
+            index, position = locate(tally.first_bad)
+            if first is None or index < first:
+                first, nearby = index, _nearby(buffer, position)
+    if view.negated:
+        total = total._replace(pos_inf=total.neg_inf, neg_inf=total.pos_inf)
+        if total.min is not None and total.max is not None and total.mean is not None:
+            total = total._replace(min=-total.max, max=-total.min, mean=-total.mean)
+        if nearby is not None:
+            nearby = nearby._replace(values=tuple(-value for value in nearby.values))
+    return Measurement(_stats(view.dtype, view, total, first), total, nearby)
+
+
+def _stats(dtype: str, view: View, tally: Tally, first_bad: Index | None) -> Stats:
+    counts = tally.numel, tally.nan, tally.pos_inf + tally.neg_inf, tally.zero
+    return Stats(dtype, view.shape, view.device, *counts, *tally[5:8], first_bad)
+
+
+def _nearby(buffer: Buffer, position: int) -> Nearby:
+    index = unravel(position, buffer.shape)
+    at, extent, stride = (index[-1], buffer.shape[-1], buffer.strides[-1]) if index else (0, 1, 0)
+    before, after = min(at, _NEIGHBOURS), min(extent - 1 - at, _NEIGHBOURS)
+    offset = sum(i * step for i, step in zip(index, buffer.strides, strict=True)) - before * stride
+    row = buffer._replace(
+        address=buffer.address + offset, shape=(before + 1 + after,), strides=(stride,)
+    )
+    with np.errstate(all="ignore"):
+        values = row.as_reals().as_array().astype(np.float64).tolist()
+    return Nearby(tuple(complex(*v) if isinstance(v, list) else v for v in values), before)

@@ -1,0 +1,197 @@
+"""What passes between the frontend and a backend."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .errors import UnreadableError
+from .formats import BY_DTYPE, Format
+
+Index = tuple[int, ...]
+
+
+class Buffer(NamedTuple):
+    """Strided memory on one device."""
+
+    address: int
+    """Of the element whose indices are all 0."""
+    format: Format
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In bytes. They may be negative or 0."""
+    owner: Any
+    """Keeps the memory alive."""
+    writable: bool = False
+    device: str = "cpu"
+    swapped: bool = False
+    """The bytes of each number are in the other order from this machine's."""
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @classmethod
+    def from_array(cls, array: NDArray[Any]) -> Buffer:
+        """A NumPy array's memory."""
+        dtype = array.dtype
+        fmt = BY_DTYPE.get(dtype if dtype.isnative else dtype.newbyteorder())
+        if fmt is None:
+            raise UnreadableError(f"its dtype, {dtype}, is not a number type that nanguard knows")
+        # The data pointer follows the object header in every NumPy, as PyArray_DATA relies
+        # on. The documented routes to it from Python take ten times as long.
+        address = _pointer_at(id(array) + object.__basicsize__).value
+        writable, swapped = array.flags.writeable, not dtype.isnative
+        return cls(address, fmt, array.shape, array.strides, array, writable, "cpu", swapped)
+
+    def as_array(self) -> NDArray[Any]:
+        """A NumPy view. Its values may be touched only if the device is the CPU."""
+        dtype = self.format.dtype.newbyteorder() if self.swapped else self.format.dtype
+        if not self.numel:
+            return np.empty(self.shape, dtype)
+        interface = {
+            "version": 3,
+            "data": (self.address, not self.writable),
+            "typestr": f"|V{dtype.itemsize}",
+            "shape": self.shape,
+            "strides": self.strides,
+        }
+        exporter = SimpleNamespace(__array_interface__=interface, owner=self.owner)
+        return np.asarray(exporter).view(dtype)
+
+    def as_reals(self) -> Buffer:
+        """The same memory, with a last axis for the two parts of complex elements."""
+        if (part := self.format.part) is None:
+            return self
+        return self._replace(
+            format=part, shape=(*self.shape, 2), strides=(*self.strides, part.size)
+        )
+
+    def bounds(self) -> tuple[int, int]:
+        """The address of the lowest byte, and the one past the highest."""
+        low = high = self.address
+        for extent, stride in zip(self.shape, self.strides, strict=True):
+            if not extent:
+                return self.address, self.address
+            if stride < 0:
+                low += (extent - 1) * stride
+            else:
+                high += (extent - 1) * stride
+        return low, high + self.format.size
+
+
+_pointer_at = ctypes.c_size_t.from_address
+
+
+def dense_strides(shape: Sequence[int], size: int) -> tuple[int, ...]:
+    """The byte strides of a row-major tensor whose elements take ``size`` bytes."""
+    return tuple(size * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+class Tally(NamedTuple):
+    """What a backend counts in one buffer. Extremes and mean are over the finite values."""
+
+    numel: int = 0
+    nan: int = 0
+    pos_inf: int = 0
+    neg_inf: int = 0
+    zero: int = 0
+    min: float | None = None
+    max: float | None = None
+    mean: float | None = None
+    first_bad: int | None = None
+    """The first non-finite element's position in row-major order."""
+
+    @property
+    def finite(self) -> int:
+        return self.numel - self.nan - self.pos_inf - self.neg_inf
+
+    def then(self, later: Tally) -> Tally:
+        """The tally of these values followed by ``later``'s."""
+        low, high, mean = later.min, later.max, later.mean
+        if self.min is not None and self.max is not None and self.mean is not None:
+            if low is None or high is None or mean is None:
+                low, high, mean = self.min, self.max, self.mean
+            else:
+                low, high = min(low, self.min), max(high, self.max)
+                finite = self.finite + later.finite
+                # Weighted, not summed, so that it cannot overflow.
+                mean = self.mean * (self.finite / finite) + mean * (later.finite / finite)
+                mean = min(max(mean, low), high)
+        first_bad = self.first_bad
+        if first_bad is None and later.first_bad is not None:
+            first_bad = self.numel + later.first_bad
+        numel, nan, pos, neg, zero = (a + b for a, b in zip(self[:5], later[:5], strict=True))
+        return Tally(numel, nan, pos, neg, zero, low, high, mean, first_bad)
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    """The figures of one tensor.
+
+    ``min``, ``max`` and ``mean`` are over the finite values, and ``None`` if there are none.
+    ``first_bad`` is the index of the first NaN or Inf in row-major order. A complex element
+    counts once, by its magnitude. For a sparse or masked tensor, ``numel`` and the other
+    figures cover the stored or unmasked values.
+    """
+
+    dtype: str
+    shape: tuple[int, ...]
+    device: str
+    numel: int
+    num_nan: int
+    num_inf: int
+    num_zero: int
+    min: float | None
+    max: float | None
+    mean: float | None
+    first_bad: Index | None
+
+
+class Shortcuts(Protocol):
+    """Answers ``all_finite`` for one host tensor without the cost of making a Buffer.
+
+    ``None`` means that the usual route must be taken.
+    """
+
+    def array_is_finite(self, array: NDArray[Any], /) -> bool | None: ...
+
+    def run_is_finite(self, address: int, count: int, fmt: Format, /) -> bool | None: ...
+
+
+class Backend(ABC):
+    """Works on the memory of one kind of device. Each call takes a list of buffers."""
+
+    name: str
+    shortcuts: Shortcuts | None = None
+
+    @abstractmethod
+    def find_nonfinite(self, buffers: Sequence[Buffer]) -> bool:
+        """Whether any element of any buffer is NaN or Inf."""
+
+    @abstractmethod
+    def stats(self, buffers: Sequence[Buffer]) -> list[Tally]:
+        """One tally for each buffer."""
+
+    @abstractmethod
+    def unscale(self, sources: Sequence[Buffer], targets: Sequence[Buffer], scale: float) -> bool:
+        """Write each source times ``1 / scale`` to its target; return whether any is non-finite.
+
+        A target has its source's shape, and either its format or float32 parts. It is the
+        source itself or shares no memory with any other buffer. Formats of up to four bytes
+        are multiplied in float32.
+        """
+
+    def instruction_set(self) -> str:
+        return "-"
+
+    def threads(self) -> str:
+        return "-"

@@ -1,0 +1,52 @@
+"""Prints through the ``nanguard`` logger, visibly even when logging has not been set up."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from typing import TYPE_CHECKING
+
+from . import summary
+from .document import Document, Line, as_text, show
+from .levels import Level
+
+if TYPE_CHECKING:
+    from .report import Report
+
+
+class _LastResort(logging.Handler):
+    """Writes to stderr unless the program has a handler of its own that will get the record."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        logger: logging.Logger | None = LOGGER
+        while logger is not None:
+            if any(not isinstance(h, (_LastResort, logging.NullHandler)) for h in logger.handlers):
+                return
+            logger = logger.parent if logger.propagate else None
+        try:
+            show(getattr(record, "document", None) or [Line(record.getMessage())], sys.stderr)
+        except (OSError, ValueError):
+            self.handleError(record)
+
+
+LOGGER = logging.getLogger("nanguard")
+LOGGER.addHandler(_LastResort())
+if LOGGER.level == logging.NOTSET:
+    LOGGER.setLevel(logging.INFO)  # Nothing is logged that the user did not ask for by a level.
+
+
+def log(document: Document, severity: int = logging.WARNING) -> None:
+    first, *rest = document
+    if isinstance(first, Line):
+        document = [first._replace(text=f"nanguard: {first.text}"), *rest]
+    LOGGER.log(severity, "%s", as_text(document), extra={"document": document})
+
+
+def announce(report: Report, level: Level, rank: int | None) -> None:
+    """Bad tensors print on the rank that has them, and all else on rank zero alone."""
+    if rank:
+        level = min(level, Level.WARN)
+    if not report.ok or (level >= Level.OVERFLOW and summary.too_large(report)):
+        log(summary.describe(report, level, rank))
+    elif level is Level.ALL:
+        log(summary.describe(report, level, rank), logging.INFO)

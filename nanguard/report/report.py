@@ -1,0 +1,94 @@
+"""The result of a scan."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from types import MappingProxyType
+from typing import IO, Any, NoReturn
+
+from ..measure import Nearby
+from ..protocol import Stats
+from . import document, storage, summary
+from .levels import Level
+
+
+class Report(Mapping[str, Stats]):
+    """A read-only mapping from each tensor's name to its ``Stats``. It prints as a table."""
+
+    def __init__(
+        self,
+        tensors: Mapping[str, Stats],
+        bad: Iterable[str],
+        *,
+        unread: Mapping[str, str],
+        notes: Mapping[str, str],
+        nearby: Mapping[str, Nearby] | None = None,
+    ) -> None:
+        self._tensors = dict(tensors)
+        self._bad = {name: tensors[name] for name in bad}
+        self._unread = dict(unread)
+        self._notes = dict(notes)
+        self._nearby = dict(nearby or {})
+
+    @property
+    def ok(self) -> bool:
+        """Nothing is bad, and nothing is unread."""
+        return not self._bad and not self._unread
+
+    @property
+    def bad(self) -> Mapping[str, Stats]:
+        """The tensors that fail."""
+        return MappingProxyType(self._bad)
+
+    @property
+    def unread(self) -> Mapping[str, str]:
+        """What could not be looked at, and why."""
+        return MappingProxyType(self._unread)
+
+    @property
+    def notes(self) -> Mapping[str, str]:
+        """The tensors whose Inf looks deliberate, and why."""
+        return MappingProxyType(self._notes)
+
+    def __getitem__(self, name: str) -> Stats:
+        return self._tensors[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("the truth of a Report is ambiguous; use report.ok")
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Report):
+            return super().__eq__(other)
+        mine = self._tensors, self._bad, self._unread, self._notes
+        return mine == (other._tensors, other._bad, other._unread, other._notes)
+
+    def to_json(self) -> str:
+        """Strict JSON, with a version."""
+        return storage.dumps(self)
+
+    @classmethod
+    def from_json(cls, text: str | bytes | Mapping[str, Any]) -> Report:
+        """The inverse of ``to_json``, which also reads the output of ``nanguard scan --json``."""
+        tensors, bad, unread, notes = storage.loads(text)
+        return cls(tensors, bad, unread=unread, notes=notes)
+
+    def print(self, *, level: str | int = "warn", file: IO[str] | None = None) -> None:
+        """Show the tensors that ``level`` asks for, fitted to a terminal or as plain text."""
+        document.show(summary.describe(self, Level.parse(level)), file)
+
+    def __repr__(self) -> str:
+        return document.as_text(summary.describe(self, Level.WARN))
+
+    def _repr_html_(self) -> str:
+        return document.as_html(summary.describe(self, Level.WARN))
+
+    def __rich__(self) -> object:
+        from .terminal import Fitted
+
+        return Fitted(summary.describe(self, Level.WARN))

@@ -1,0 +1,5 @@
+"""Mixed-precision gradients."""
+
+from .unscaling import unscale, unscale_
+
+__all__ = ["unscale", "unscale_"]

@@ -1,0 +1,154 @@
+"""``unscale_`` and ``unscale``. Everything is validated before the first write."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from .. import frameworks, nest, registry
+from ..checks import all_finite
+from ..errors import UnreadableError, quoted
+from ..formats import BY_DTYPE, Format
+from ..frameworks.base import Destination, Tracing, unknown_dtype
+from ..nest import Leaf
+from ..protocol import Buffer
+from .arguments import read_dtype, read_scale, result_format
+from .overlap import Job, distinct
+
+
+def unscale_(x: Any, scale: Any) -> bool:
+    """Multiply ``x`` by ``1 / scale`` in place. Return whether any result is NaN or Inf.
+
+    A model or an optimizer stands for its gradients. Memory that is listed twice is unscaled
+    once. If anything is wrong with the arguments, nothing is changed.
+    """
+    batch = _Batch(read_scale(scale))
+    for leaf in nest.walk(x, gradients=True):
+        destination = _writable(leaf, "Use unscale, which returns new tensors")
+        batch.add(leaf.name, destination.buffers, destination, None)
+    return batch.run(reads_matter=False)[1]
+
+
+def unscale(x: Any, scale: Any, *, dtype: Any = None, out: Any = None) -> tuple[Any, bool]:
+    """Return ``x`` times ``1 / scale``, and whether any result is NaN or Inf.
+
+    The result is a nest like ``x``; for a model or an optimizer, a dict of its gradients.
+    ``dtype="float32"`` gives the master copy of narrower tensors. ``out`` is a nest like ``x``
+    to write into. Inside ``jax.jit`` both results are traced.
+    """
+    wanted = read_dtype(dtype)
+    leaves, rebuild = nest.flatten(x)
+    tracers = map(_tracing, [scale, *(leaf.value for leaf in leaves)])
+    if (tracing := next(filter(None, tracers), None)) is not None:
+        if out is not None:
+            raise TypeError("out cannot be written inside a traced function")
+        results, found = _traced(tracing, leaves, scale, wanted)
+        return rebuild(iter(results)), found
+
+    batch = _Batch(read_scale(scale))
+    if out is not None:
+        for leaf, target in _paired(leaves, out):
+            destination = _writable(target, "Leave out as None to get new tensors")
+            batch.add(leaf.name, leaf.ask(leaf.require_adapter().sources), destination, wanted)
+        return out, batch.run(reads_matter=True)[1]
+    for leaf in leaves:
+        adapter = leaf.require_adapter()
+        sources = leaf.ask(adapter.sources)
+        fmt = result_format(leaf.name, sources[0].format, wanted, batch.scale)
+        batch.add(leaf.name, sources, leaf.ask(adapter.allocate, fmt), wanted)
+    results, found = batch.run(reads_matter=False)
+    return rebuild(iter(results)), found
+
+
+class _Batch:
+    """The work of one call."""
+
+    def __init__(self, scale: float) -> None:
+        self.scale = scale
+        self._jobs: list[Job] = []
+        self._destinations: list[Destination] = []
+
+    def add(
+        self, name: str, sources: Sequence[Buffer], destination: Destination, wanted: Format | None
+    ) -> None:
+        targets = destination.buffers
+        if sources is not targets:
+            have, need = ([f"{b.shape} on {b.device}" for b in side] for side in (targets, sources))
+            if have != need:
+                raise ValueError(
+                    f"out for {quoted(name)} has shape {', '.join(have)}, not {', '.join(need)}"
+                )
+        for source, target in zip(sources, targets, strict=True):
+            fmt = result_format(name, source.format, wanted or target.format, self.scale)
+            if fmt is not target.format:
+                raise ValueError(f"out for {quoted(name)} is {target.format.name}, not {fmt.name}")
+            self._jobs.append(Job(name, source, target))
+        self._destinations.append(destination)
+
+    def run(self, *, reads_matter: bool) -> tuple[list[Any], bool]:
+        by_device: defaultdict[str, list[Job]] = defaultdict(list)
+        for job in distinct(self._jobs, reads_matter=reads_matter):
+            by_device[job.source.device].append(job)
+        work = [(registry.require(device), jobs) for device, jobs in by_device.items()]
+        found = False
+        for backend, jobs in work:
+            _, sources, targets = zip(*jobs, strict=True)
+            found |= backend.unscale(sources, targets, self.scale)
+        results = [destination.finish() for destination in self._destinations]
+        if found and any(destination.partly_hidden for destination in self._destinations):
+            found = not all_finite(results)
+        return results, found
+
+
+def _writable(leaf: Leaf, remedy: str) -> Destination:
+    adapter = leaf.require_adapter()
+    if adapter.is_parameter(leaf.value):
+        raise ValueError(
+            f"{quoted(leaf.name)} is a parameter, and unscaling would divide the weights. "
+            "Pass the model, the optimizer or the gradients"
+        )
+    destination = leaf.ask(adapter.overwrite)
+    for buffer in destination.buffers:
+        if not buffer.writable and buffer.numel:
+            raise ValueError(f"cannot write to {quoted(leaf.name)}: it is read-only. {remedy}")
+    return destination
+
+
+def _paired(leaves: list[Leaf], out: Any) -> Iterable[tuple[Leaf, Leaf]]:
+    """By name, so that the order of a dict's keys does not matter."""
+    targets = list(nest.walk(out, gradients=True))
+    ordered = [sorted(side, key=lambda leaf: leaf.name) for side in (leaves, targets)]
+    names, target_names = ([leaf.name for leaf in side] for side in ordered)
+    if names != target_names:
+        odd = max(set(names) ^ set(target_names), default=None)
+        detail = f"only one has {quoted(odd)}" if odd else "they hold different tensors"
+        raise ValueError(f"out must have the structure of x, but {detail}")
+    for leaf, target in zip(*ordered, strict=True):
+        sparse = any(each.require_adapter().is_sparse(each.value) for each in (leaf, target))
+        if sparse and leaf.value is not target.value:
+            raise TypeError(f"out cannot be used for {quoted(leaf.name)}, as one side is sparse")
+        yield leaf, target
+
+
+def _tracing(value: Any) -> Tracing | None:
+    adapter = frameworks.adapter_for(type(value))
+    return None if adapter is None else adapter.tracing(value)
+
+
+def _traced(
+    tracing: Tracing, leaves: list[Leaf], scale: Any, wanted: Format | None
+) -> tuple[list[Any], Any]:
+    """A traced scale has no value to validate, so a bad one sets ``found_inf``."""
+    known = None if _tracing(scale) else read_scale(scale)
+    if known is None and scale.size != 1:
+        raise ValueError(f"scale must have one element, and its shape is {scale.shape}")
+    results = []
+    for leaf in leaves:
+        leaf.require_adapter()
+        dtype = tracing.dtype(leaf.value)
+        if dtype not in BY_DTYPE:
+            raise UnreadableError(unknown_dtype(dtype).reason, leaf.name)
+        fmt = result_format(leaf.name, BY_DTYPE[dtype], wanted, known)
+        results.append(tracing.unscale(leaf.value, known or scale, fmt))
+    return results, ~tracing.all_finite(results, known is not None or tracing.scale_is_good(scale))
