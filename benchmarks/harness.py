@@ -57,6 +57,6 @@ def limits() -> ctypes.CDLL:
         flags = ["-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"]
         subprocess.run([os.environ.get("CC", "cc"), *flags, str(source), "-o", path], check=True)
         library = ctypes.CDLL(path)
-    library.bare_read.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t]
+    library.bare_read.argtypes = [ctypes.c_void_p, *[ctypes.c_size_t] * 3]
     library.bare_update.argtypes = [*library.bare_read.argtypes, ctypes.c_uint64]
     return library

@@ -2,7 +2,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { STREAM = 1 << 20, BLOCK = 4 * STREAM };
+enum { STREAM = 1 << 20, BLOCK = 4 * STREAM, LINE = 64 };
 
 #if defined(__AVX512F__)
 typedef uint64_t vector __attribute__((vector_size(64), aligned(1)));
@@ -12,32 +12,34 @@ typedef uint64_t vector __attribute__((vector_size(32), aligned(1)));
 typedef uint64_t vector __attribute__((vector_size(16), aligned(1)));
 #endif
 
-#define AT(stream) (*(vector *)(data + block + (stream) * gap + at))
+/* Runs `statement` with `v` pointing to each vector of a block. With `skew` the streams are not
+ * a whole number of pages apart, and with `ahead` they are prefetched. Which is best depends
+ * on the processor, so the caller tries each and keeps the fastest. */
+#define EACH_VECTOR(block, statement)                                              \
+    for (size_t gap = STREAM - skew, at = 0; at < gap; at += LINE)                 \
+        _Pragma("GCC unroll 4") for (size_t stream = 0; stream < 4; stream++) {    \
+            vector *v = (vector *)(block + stream * gap + at);                     \
+            if (ahead) __builtin_prefetch((char *)v + ahead);                      \
+            for (size_t n = 0; n < LINE / sizeof *v; n++, v++) statement;          \
+        }                                                                          \
+    for (vector *v = (vector *)(block + BLOCK - 4 * skew); (char *)v < block + BLOCK; v++) statement
 
-/* `bytes` is a multiple of BLOCK. With `skew`, the streams are not a whole number of pages
- * apart, which suits some caches; the caller keeps whichever is faster. */
-uint64_t bare_read(char *data, size_t bytes, size_t skew) {
+/* `bytes` is a multiple of BLOCK. */
+uint64_t bare_read(char *data, size_t bytes, size_t skew, size_t ahead) {
     uint64_t all = 0;
 #pragma omp parallel for schedule(dynamic) reduction(| : all)
-    for (size_t block = 0; block < bytes; block += BLOCK) {
-        const size_t gap = STREAM - skew;
+    for (char *block = data; block < data + bytes; block += BLOCK) {
         vector seen = {0};
-        for (size_t at = 0; at < gap; at += sizeof seen) seen |= AT(0) | AT(1) | AT(2) | AT(3);
-        for (size_t at = 0; at < 4 * skew; at += sizeof seen) seen |= AT(4);
+        EACH_VECTOR(block, seen |= *v);
         for (size_t lane = 0; lane < sizeof seen / sizeof all; lane++) all |= seen[lane];
     }
     return all;
 }
 
 /* `flip` is 0 when it runs, but the compiler cannot know that and must store. */
-void bare_update(char *data, size_t bytes, size_t skew, uint64_t flip) {
+void bare_update(char *data, size_t bytes, size_t skew, size_t ahead, uint64_t flip) {
 #pragma omp parallel for schedule(dynamic)
-    for (size_t block = 0; block < bytes; block += BLOCK) {
-        const size_t gap = STREAM - skew;
-        for (size_t at = 0; at < gap; at += sizeof(vector)) {
-            vector a = AT(0), b = AT(1), c = AT(2), d = AT(3);
-            AT(0) = a ^ flip, AT(1) = b ^ flip, AT(2) = c ^ flip, AT(3) = d ^ flip;
-        }
-        for (size_t at = 0; at < 4 * skew; at += sizeof(vector)) AT(4) ^= flip;
+    for (char *block = data; block < data + bytes; block += BLOCK) {
+        EACH_VECTOR(block, *v ^= flip);
     }
 }

@@ -21,7 +21,7 @@ _DTYPES: dict[str, Any] = {
     "float16": np.float16,
     "bfloat16": ml_dtypes.bfloat16,
 }
-_SKEWS = (0, 1024)
+_VARIANTS = [(0, 0), (1024, 0), (1024, 2048)]  # Of the bare loops: skew, and prefetch distance.
 _ROUNDS = 21
 
 
@@ -86,22 +86,24 @@ def _speeds(name: str) -> dict[str, float]:
         "stats": lambda: ng.stats(tensor),
     }
     memory = raw.ctypes.data, _BYTES
-    for skew in _SKEWS:
-        contenders[f"bare read {skew}"] = functools.partial(library.bare_read, *memory, skew)
+    for variant in _VARIANTS:
+        contenders[f"bare read {variant}"] = functools.partial(library.bare_read, *memory, *variant)
     # The values go down and up again, so that they stay in range. Neither scale is 1, for which
     # torch skips the multiplication.
     contenders["unscale_"] = lambda: ng.unscale_(tensor, 2.0)
     contenders["torch fused unscale"] = lambda: torch._amp_foreach_non_finite_check_and_unscale_(
         [tensor], found, 2 * one
     )
-    for skew in _SKEWS:
-        contenders[f"bare update {skew}"] = functools.partial(library.bare_update, *memory, skew, 0)
+    for variant in _VARIANTS:
+        contenders[f"bare update {variant}"] = functools.partial(
+            library.bare_update, *memory, *variant, 0
+        )
 
     seconds = take_turns(contenders, _ROUNDS, budget=20)
     if not ng.all_finite(tensor):
         raise RuntimeError("the values overflowed, so all_finite was timed on an early exit")
     for limit in ("bare read", "bare update"):
-        seconds[limit] = min(seconds[f"{limit} {skew}"] for skew in _SKEWS)
+        seconds[limit] = min(seconds[f"{limit} {variant}"] for variant in _VARIANTS)
     return {contender: _BYTES / 2**30 / time for contender, time in seconds.items()}
 
 

@@ -6,26 +6,29 @@
 #define QUOTE(name) QUOTE_(name)
 
 /* Runs the statement that follows for each vector of a block, with `at` as its offset and
- * `stream` as a constant. A contiguous block is read front to back, as prefetchers expect. */
-#define EACH_VECTOR(gap, span)                                                           \
+ * `stream` as a constant. A contiguous block is read front to back, as prefetchers expect.
+ * A prefetch past the end of the data is harmless. */
+#define EACH_VECTOR(data, gap, span)                                                     \
     const int64_t apart = (gap) == (span) ? WIDTH : (gap);                               \
     const int64_t step = (gap) == (span) ? NG_STREAMS * WIDTH : WIDTH;                   \
+    const uintptr_t ahead = (uintptr_t)(data) + ng_prefetch_distance;                    \
     for (int64_t front = 0, last = (span) / WIDTH * step; front < last; front += step)   \
         _Pragma("GCC unroll 4")                                                          \
-        for (int64_t stream = 0, at = front; stream < NG_STREAMS; stream++, at += apart)
+        for (int64_t stream = 0, at = front; stream < NG_STREAMS; stream++, at += apart) \
+            if (WIDTH >= 32 ? __builtin_prefetch((const void *)(ahead + at)) : (void)0, true)
 
 /* Adding the mask's lowest bit to a full mask carries into the sign bit, and no further, so
  * 64-bit lanes serve values of every width. */
 static TARGET bool find_mask(const char *data, int64_t gap, int64_t span, uint64_t mask,
                              uint64_t lowest) {
     u64v seen = {0};
-    EACH_VECTOR(gap, span) seen |= (load(data + at) & mask) + lowest;
+    EACH_VECTOR(data, gap, span) seen |= (load(data + at) & mask) + lowest;
     return any_bit(seen, mask + lowest);
 }
 
 static TARGET bool find_byte(const char *data, int64_t gap, int64_t span, uint8_t pattern) {
     u64v seen = {0};
-    EACH_VECTOR(gap, span) seen |= (u64v)((u8v)load(data + at) == pattern);
+    EACH_VECTOR(data, gap, span) seen |= (u64v)((u8v)load(data + at) == pattern);
     return any_bit(seen, UINT64_MAX);
 }
 
@@ -129,7 +132,7 @@ INLINE u64v master_bf16_at(const char *source, char *target, int64_t at, float f
     static TARGET bool name(const char *source, char *target, int64_t gap, int64_t span,     \
                             double factor) {                                                 \
         u64v seen = {0};                                                                     \
-        EACH_VECTOR(gap, span) seen |= name##_at(source, target, at, factor);                \
+        EACH_VECTOR(source, gap, span) seen |= name##_at(source, target, at, factor);        \
         return any_bit(seen, signs);                                                         \
     }
 

@@ -42,6 +42,9 @@ typedef struct {
     ng_scale_loop *widen[NG_BF16 + 1];
 } ng_loops;
 
+/* How many bytes ahead the loops prefetch. */
+extern int ng_prefetch_distance;
+
 /* The loops that this processor can run, best first, then NULL. */
 const ng_loops *ng_supported_loops(int index);
 

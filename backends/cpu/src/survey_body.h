@@ -15,7 +15,7 @@ INLINE void PASTE(body_, TYPE)(const char *data, int64_t gap, int64_t span, cons
     SIGNED zero = none, nan = none, pos_inf = none, neg_inf = none;
     SUM sums[NG_STREAMS] = {{0}};
 
-    EACH_VECTOR(gap, span) {
+    EACH_VECTOR(data, gap, span) {
         SIGNED bits = (SIGNED)load(data + at), size = bits & highest;
         SIGNED for_max = bits, for_min = bits;
         const char *to_sum = data + at;
