@@ -62,7 +62,8 @@ def measure(views: Sequence[View]) -> list[Measurement]:
 def _of_buffer(buffer: Buffer, tally: Tally) -> Measurement:
     index = nearby = None
     if tally.first_bad is not None:
-        index, nearby = unravel(tally.first_bad, buffer.shape), _nearby(buffer, tally.first_bad)
+        index = unravel(tally.first_bad, buffer.shape)
+        nearby = _nearby(buffer, tally.first_bad, index, buffer.shape)
     return Measurement(_stats(buffer.format.name, buffer, tally, index), tally, nearby)
 
 
@@ -74,7 +75,7 @@ def _of_composite(view: Composite) -> Measurement:
         if tally.first_bad is not None:
             index, position = locate(tally.first_bad)
             if first is None or index < first:
-                first, nearby = index, _nearby(buffer, position)
+                first, nearby = index, _nearby(buffer, position, index, view.shape)
     if view.negated:
         total = total._replace(pos_inf=total.neg_inf, neg_inf=total.pos_inf)
         if total.min is not None and total.max is not None and total.mean is not None:
@@ -89,11 +90,15 @@ def _stats(dtype: str, view: View, tally: Tally, first_bad: Index | None) -> Sta
     return Stats(dtype, view.shape, view.device, *counts, *tally[5:8], first_bad)
 
 
-def _nearby(buffer: Buffer, position: int) -> Nearby:
-    index = unravel(position, buffer.shape)
-    at, extent, stride = (index[-1], buffer.shape[-1], buffer.strides[-1]) if index else (0, 1, 0)
-    before, after = min(at, _NEIGHBOURS), min(extent - 1 - at, _NEIGHBOURS)
-    offset = sum(i * step for i, step in zip(index, buffer.strides, strict=True)) - before * stride
+def _nearby(buffer: Buffer, position: int, index: Index, shape: tuple[int, ...]) -> Nearby:
+    """``position`` is in the buffer, which may be a piece of the tensor that ``index`` is in."""
+    within = unravel(position, buffer.shape)
+    before = after = stride = 0
+    if within and index:
+        before = min(within[-1], index[-1], _NEIGHBOURS)
+        after = min(buffer.shape[-1] - 1 - within[-1], shape[-1] - 1 - index[-1], _NEIGHBOURS)
+        stride = buffer.strides[-1]
+    offset = sum(i * step for i, step in zip(within, buffer.strides, strict=True)) - before * stride
     row = buffer._replace(
         address=buffer.address + offset, shape=(before + 1 + after,), strides=(stride,)
     )
