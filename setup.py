@@ -81,7 +81,7 @@ setup(
         *(f"nanguard_backends.{name}" for name in find_packages("backends")),
     ],
     package_dir={"nanguard_backends": "backends"},
-    package_data={"": ["py.typed", "*.pyi"]},
+    package_data={"": ["py.typed", "*.pyi", "src/*.cu", "src/*.cuh"]},
     include_package_data=False,
     ext_modules=cythonize([native], build_dir="build/cython"),
     cmdclass={"build_ext": BuildExt},

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nanguard.protocol import Backend, Buffer, Tally
+from nanguard.protocol import Buffer, HostBackend, Tally
 
 _BLOCK = 1 << 16
 _FLOAT64 = np.finfo(np.float64)
 
 
-class ReferenceBackend(Backend):
+class ReferenceBackend(HostBackend):
     name = "reference"
 
     def find_nonfinite(self, buffers: Sequence[Buffer]) -> bool:

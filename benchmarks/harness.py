@@ -60,3 +60,12 @@ def limits() -> ctypes.CDLL:
     library.bare_read.argtypes = [ctypes.c_void_p, *[ctypes.c_size_t] * 3]
     library.bare_update.argtypes = [*library.bare_read.argtypes, ctypes.c_uint64]
     return library
+
+
+def gpt2_shapes() -> list[tuple[int, ...]]:
+    """Of the 148 parameters of the smallest GPT-2."""
+    width = 768
+    norm: list[tuple[int, ...]] = [(width,), (width,)]
+    sizes = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
+    block = [*norm, *norm, *sizes, *((outputs,) for _, outputs in sizes)]
+    return [(50257, width), (1024, width), *block * 12, *norm]

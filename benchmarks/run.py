@@ -13,21 +13,26 @@ from pathlib import Path
 from nanguard import registry
 
 _SECTIONS = ("throughput", "latency", "busy", "memory")
-_PACKAGES = ("nanguard", "numpy", "torch", "jax", "paddlepaddle")
+_ON_REQUEST = ("gpu",)
+_PACKAGES = ("nanguard", "numpy", "torch", "jax", "paddlepaddle", "cupy-cuda12x", "cupy-cuda13x")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(_SECTIONS)}; default: all")
+    names = f"any of {', '.join(_SECTIONS)} (the default is all of those), or {_ON_REQUEST[0]}"
+    parser.add_argument("sections", nargs="*", help=names)
     sections = parser.parse_args().sections or _SECTIONS
-    if unknown := set(sections) - set(_SECTIONS):
+    if unknown := set(sections) - {*_SECTIONS, *_ON_REQUEST}:
         parser.error(f"no such section: {', '.join(sorted(unknown))}")
 
     modules = [importlib.import_module(name) for name in sections]
     backend = registry.require("cpu")
     print(f"{_processor()}, {os.cpu_count()} cores")
     print(f"{backend.name} backend, {backend.instruction_set()}, {backend.threads()} threads")
-    print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in _PACKAGES), end="\n\n")
+    versions = {each.name: each.version for each in importlib.metadata.distributions()}
+    print(
+        ", ".join(f"{name} {versions[name]}" for name in _PACKAGES if name in versions), end="\n\n"
+    )
     for module in modules:
         module.run()
 

@@ -1,14 +1,14 @@
-"""Runs the backends over views, with one call for all the plain buffers of a device."""
+"""Turns views into figures, with one call for all the plain buffers."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from . import registry
+from . import dispatch
 from .protocol import Buffer, Index, Stats, Tally
 from .views import Composite, View, unravel
 
@@ -25,36 +25,26 @@ class Nearby(NamedTuple):
 class Measurement(NamedTuple):
     stats: Stats
     tally: Tally
-    nearby: Nearby | None
+    nearby: Callable[[], Nearby] | None
+    """For a tensor with a bad value. On a device it takes a copy, so it is left until needed."""
 
 
 def any_nonfinite(views: Iterable[View]) -> bool:
-    by_device: defaultdict[str, list[Buffer]] = defaultdict(list)
-    composites = []
+    buffers, composites = [], []
     for view in views:
         if isinstance(view, Buffer):
-            by_device[view.device].append(view)
+            buffers.append(view)
         else:
             composites.append(view)
-    for device, buffers in by_device.items():
-        if registry.require(device).find_nonfinite(buffers):
-            return True
-    return any(any_nonfinite([piece.buffer]) for view in composites for piece in view.pieces())
+    return dispatch.find_nonfinite(buffers) or any(
+        dispatch.find_nonfinite([piece.buffer]) for view in composites for piece in view.pieces()
+    )
 
 
 def measure(views: Sequence[View]) -> list[Measurement]:
-    by_device: defaultdict[str, list[Buffer]] = defaultdict(list)
-    for view in views:
-        if isinstance(view, Buffer):
-            by_device[view.device].append(view)
-    tallies = {
-        device: iter(registry.require(device).stats(buffers))
-        for device, buffers in by_device.items()
-    }
+    tallies = iter(dispatch.stats([view for view in views if isinstance(view, Buffer)]))
     return [
-        _of_buffer(view, next(tallies[view.device]))
-        if isinstance(view, Buffer)
-        else _of_composite(view)
+        _of_buffer(view, next(tallies)) if isinstance(view, Buffer) else _of_composite(view)
         for view in views
     ]
 
@@ -63,26 +53,26 @@ def _of_buffer(buffer: Buffer, tally: Tally) -> Measurement:
     index = nearby = None
     if tally.first_bad is not None:
         index = unravel(tally.first_bad, buffer.shape)
-        nearby = _nearby(buffer, tally.first_bad, index, buffer.shape)
+        nearby = functools.partial(_nearby, buffer, tally.first_bad, index, buffer.shape)
     return Measurement(_stats(buffer.format.name, buffer, tally, index), tally, nearby)
 
 
 def _of_composite(view: Composite) -> Measurement:
-    total, first, nearby = Tally(), None, None
+    total, first, nearby = Tally(), None, Nearby((), 0)
     for buffer, locate in view.pieces():
-        (tally,) = registry.require(buffer.device).stats([buffer])
+        (tally,) = dispatch.stats([buffer])
         total = total.then(tally)
         if tally.first_bad is not None:
             index, position = locate(tally.first_bad)
-            if first is None or index < first:
+            if first is None or index < first:  # Now, because the next piece may overwrite it.
                 first, nearby = index, _nearby(buffer, position, index, view.shape)
     if view.negated:
         total = total._replace(pos_inf=total.neg_inf, neg_inf=total.pos_inf)
         if total.min is not None and total.max is not None and total.mean is not None:
             total = total._replace(min=-total.max, max=-total.min, mean=-total.mean)
-        if nearby is not None:
-            nearby = nearby._replace(values=tuple(-value for value in nearby.values))
-    return Measurement(_stats(view.dtype, view, total, first), total, nearby)
+        nearby = nearby._replace(values=tuple(-value for value in nearby.values))
+    stats = _stats(view.dtype, view, total, first)
+    return Measurement(stats, total, None if first is None else lambda: nearby)
 
 
 def _stats(dtype: str, view: View, tally: Tally, first_bad: Index | None) -> Stats:
@@ -92,6 +82,7 @@ def _stats(dtype: str, view: View, tally: Tally, first_bad: Index | None) -> Sta
 
 def _nearby(buffer: Buffer, position: int, index: Index, shape: tuple[int, ...]) -> Nearby:
     """``position`` is in the buffer, which may be a piece of the tensor that ``index`` is in."""
+    buffer = dispatch.addressable(buffer)
     within = unravel(position, buffer.shape)
     before = after = stride = 0
     if within and index:
@@ -103,5 +94,5 @@ def _nearby(buffer: Buffer, position: int, index: Index, shape: tuple[int, ...])
         address=buffer.address + offset, shape=(before + 1 + after,), strides=(stride,)
     )
     with np.errstate(all="ignore"):
-        values = row.as_reals().as_array().astype(np.float64).tolist()
+        values = dispatch.on_host(row).as_reals().as_array().astype(np.float64).tolist()
     return Nearby(tuple(complex(*v) if isinstance(v, list) else v for v in values), before)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from . import frameworks
 from .errors import UnreadableError, quoted
-from .frameworks import foreign
+from .frameworks import foreign, plugin
 from .frameworks.base import Adapter, Node, Role
 from .views import View
 
@@ -34,7 +34,7 @@ class Leaf(NamedTuple):
             kind = type(self.value)
             raise UnreadableError(
                 f"{kind.__module__}.{kind.__qualname__} is not a tensor, a number, a container, "
-                "a model or an optimizer".removeprefix("builtins."),
+                f"a model or an optimizer{plugin.broken_note()}".removeprefix("builtins."),
                 self.name,
             )
         return self.adapter
@@ -158,6 +158,8 @@ def _classify(value: Any, name: str, gradients: bool) -> object:
         keys = getattr(value, "_fields", None)
         children = zip(keys, value, strict=False) if keys else enumerate(value)
         return Node(children, functools.partial(_like_sequence, value))
+    if (adapter := plugin.adapter_for(type(value))) is not None:
+        return adapter
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
         named = ((field, getattr(value, field)) for field in fields)

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import ctypes
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from .errors import UnreadableError
 from .formats import BY_DTYPE, Format
+
+PROTOCOL = 1
+"""The version of the interface in this file that a plugin is written for."""
 
 Index = tuple[int, ...]
 
@@ -29,11 +31,15 @@ class Buffer(NamedTuple):
     strides: tuple[int, ...]
     """In bytes. They may be negative or 0."""
     owner: Any
-    """Keeps the memory alive."""
+    """The array that the memory belongs to, or whatever else keeps it alive."""
     writable: bool = False
     device: str = "cpu"
     swapped: bool = False
     """The bytes of each number are in the other order from this machine's."""
+    stream: int = 0
+    """The queue on which the owner's work is ordered, on a device that has several."""
+    handle: Hashable = None
+    """The allocation that ``address`` counts from, on a device that has no pointers."""
 
     @property
     def numel(self) -> int:
@@ -51,6 +57,37 @@ class Buffer(NamedTuple):
         address = _pointer_at(id(array) + object.__basicsize__).value
         writable, swapped = array.flags.writeable, not dtype.isnative
         return cls(address, fmt, array.shape, array.strides, array, writable, "cpu", swapped)
+
+    @classmethod
+    def on_device(
+        cls,
+        owner: Any,
+        device: str,
+        dtype: DTypeLike,
+        shape: Sequence[int],
+        *,
+        strides: Sequence[int] | None = None,
+        address: int | None = None,
+        handle: Hashable = None,
+        writable: bool = True,
+        stream: int = 0,
+    ) -> Buffer:
+        """A device's array. With no ``address``, it is taken to share memory with no other."""
+        sample = cls.from_array(np.empty(0, dtype))
+        if address is None:
+            address, handle = 0, id(owner) if handle is None else handle
+        shape = tuple(map(int, shape))
+        steps = dense_strides(shape, sample.format.size) if strides is None else tuple(strides)
+        place = address, sample.format, shape, steps
+        return cls(*place, owner, writable, device, sample.swapped, stream, handle)
+
+    def view_of(self, copy: NDArray[np.uint8]) -> NDArray[Any]:
+        """These elements, within a host copy of the bytes between ``bounds()``."""
+        low, high = self.bounds()
+        if copy.nbytes != high - low or not copy.flags.c_contiguous:
+            raise ValueError(f"the copy must be {high - low} contiguous bytes")
+        address = Buffer.from_array(copy).address + self.address - low
+        return self._replace(address=address, owner=copy, writable=copy.flags.writeable).as_array()
 
     def as_array(self) -> NDArray[Any]:
         """A NumPy view. Its values may be touched only if the device is the CPU."""
@@ -133,6 +170,9 @@ class Tally(NamedTuple):
         return Tally(numel, nan, pos, neg, zero, low, high, mean, first_bad)
 
 
+_Tally = Tally  # For use inside Backend, which has an attribute of that name.
+
+
 @dataclass(frozen=True, slots=True)
 class Stats:
     """The figures of one tensor.
@@ -167,31 +207,117 @@ class Shortcuts(Protocol):
     def run_is_finite(self, address: int, count: int, fmt: Format, /) -> bool | None: ...
 
 
-class Backend(ABC):
-    """Works on the memory of one kind of device. Each call takes a list of buffers."""
+class Verdict(Protocol):
+    """A bool, or a result that waits for its device only when it is read as one."""
 
+    def __bool__(self) -> bool: ...
+
+
+class Backend:
+    """Works on the memory of one kind of device. Subclass it to add a device.
+
+    Only ``to_host`` is needed to check tensors, and ``from_host`` to unscale them. Each of the
+    three operations that a subclass does not define is done on a host copy.
+    """
+
+    protocol: ClassVar[int]
+    """Set it to 1, the version of this interface."""
     name: str
+    device: str
+    """The kind of device, such as ``"cuda"``. Its buffers may be on ``"cuda:1"``."""
+
+    takes_views: ClassVar[bool] = False
+    """It goes by a buffer's address and strides, never its owner, and so can copy part of one."""
     shortcuts: Shortcuts | None = None
+    Tally: ClassVar[type[_Tally]] = Tally
 
-    @abstractmethod
-    def find_nonfinite(self, buffers: Sequence[Buffer]) -> bool:
+    # An array type of its own
+
+    def owns(self, cls: type) -> bool:
+        """Whether ``as_buffer`` takes arrays of this class."""
+        return False
+
+    def as_buffer(self, array: Any) -> Buffer:
+        """Describe an array, with ``Buffer.on_device``."""
+        raise NotImplementedError
+
+    def from_numpy(self, values: NDArray[Any]) -> Any:
+        """A new array on the device, for the conformance suite and for ``empty_like``."""
+        raise NotImplementedError
+
+    def empty_like(self, buffer: Buffer, dtype: np.dtype[Any]) -> Any:
+        """A new array on the buffer's device and of its shape, for the result of ``unscale``."""
+        return self.from_numpy(np.zeros(buffer.shape, dtype))
+
+    # Copies
+
+    def to_host(self, buffer: Buffer) -> NDArray[Any]:
+        """The values, with the buffer's shape and dtype."""
+        raise NotImplementedError
+
+    def from_host(self, values: NDArray[Any], buffer: Buffer) -> None:
+        """Write values of the buffer's shape and dtype into it."""
+        raise NotImplementedError
+
+    # Operations
+
+    def accepts(self, buffer: Buffer) -> bool:
+        """Whether the operations take this buffer. Any other goes through the host."""
+        return True
+
+    def accepts_scale(self, scale: Buffer) -> bool:
+        """Whether ``unscale`` takes this one-element buffer in place of a number."""
+        return False
+
+    def find_nonfinite(self, buffers: Sequence[Buffer]) -> Verdict:
         """Whether any element of any buffer is NaN or Inf."""
+        raise NotImplementedError
 
-    @abstractmethod
-    def stats(self, buffers: Sequence[Buffer]) -> list[Tally]:
+    def stats(self, buffers: Sequence[Buffer]) -> list[_Tally]:
         """One tally for each buffer."""
+        raise NotImplementedError
 
-    @abstractmethod
-    def unscale(self, sources: Sequence[Buffer], targets: Sequence[Buffer], scale: float) -> bool:
-        """Write each source times ``1 / scale`` to its target; return whether any is non-finite.
+    def unscale(self, sources: Sequence[Buffer], targets: Sequence[Buffer], scale: Any) -> Verdict:
+        """Write each source times ``1 / scale`` to its target; tell whether any is non-finite.
 
         A target has its source's shape, and either its format or float32 parts. It is the
         source itself or shares no memory with any other buffer. Formats of up to four bytes
         are multiplied in float32.
         """
+        raise NotImplementedError
+
+    # A hardware flag
+
+    def clear_overflow(self) -> None:
+        """Clear the flag that the device sets whenever it computes a NaN or an Inf."""
+        raise NotImplementedError
+
+    def read_overflow(self) -> bool:
+        """Whether the flag has been set, by the work queued since it was cleared."""
+        raise NotImplementedError
+
+    # For `nanguard backends`
 
     def instruction_set(self) -> str:
         return "-"
 
     def threads(self) -> str:
         return "-"
+
+
+def defines(backend: Backend, method: str) -> bool:
+    return getattr(type(backend), method) is not getattr(Backend, method)
+
+
+class HostBackend(Backend):
+    """What backends for the CPU's own memory have in common."""
+
+    protocol = PROTOCOL
+    device = "cpu"
+    takes_views = True
+
+    def from_numpy(self, values: NDArray[Any]) -> Any:
+        return values.copy()
+
+    def to_host(self, buffer: Buffer) -> NDArray[Any]:
+        return buffer.as_array()

@@ -15,6 +15,7 @@ from .measure import Measurement, Nearby, any_nonfinite, measure
 from .nest import Leaf, join
 from .protocol import Stats
 from .report import Report
+from .report.summary import MOST_NEARBY
 from .views import View
 
 Skip = str | Iterable[str]
@@ -130,7 +131,8 @@ class Survey:
             self._notes[name] = note
         if note is None or self._strict:
             self._bad.append(name)
-            self._nearby[name] = result.nearby
+            if len(self._bad) <= MOST_NEARBY:
+                self._nearby[name] = result.nearby()
 
     def _unique(self, name: str) -> str:
         """Keys such as 1 and "1" give one name, and neither tensor may hide the other."""

@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 # Before Paddle is imported: it would otherwise set this to 1, for our subprocesses too.
 os.environ.setdefault("OMP_NUM_THREADS", "2")
 os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2"
-os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
 for name in [name for name in os.environ if name.startswith("NANGUARD_")]:
     del os.environ[name]
 

@@ -50,6 +50,6 @@ def test_a_bad_environment_value_is_named(variable):
 
 def test_backends_lists_state_instruction_set_and_threads():
     lines = run_cli("backends", NANGUARD_ISA="portable", NANGUARD_THREADS="1").stdout.splitlines()
-    rows = {line.split()[0]: line.split() for line in lines[:5] if line}
+    rows = {line.split()[0]: line.split() for line in lines[:3]}
     assert rows["cpu"][:6] == ["cpu", "cpu", "in", "use", "portable", "1"]
     assert rows["reference"][2] == "available"

@@ -10,7 +10,7 @@ import numpy as np
 
 from nanguard.errors import BackendError
 from nanguard.formats import BY_DTYPE, FORMATS, Format
-from nanguard.protocol import Backend, Buffer, Tally
+from nanguard.protocol import Buffer, HostBackend, Tally
 
 from . import openmp
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _PATTERNS = np.arange(256, dtype=np.uint8)
 
 
-class CpuBackend(Backend):
+class CpuBackend(HostBackend):
     """``isa`` and ``threads`` override the choice of vector code and OpenMP's thread count."""
 
     name = "cpu"

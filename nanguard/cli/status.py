@@ -1,6 +1,6 @@
 """Exit statuses."""
 
 CLEAN = 0
-NON_FINITE = 1
+NON_FINITE = FAILED = 1
 UNCHECKED = 2
 INTERRUPTED = 130

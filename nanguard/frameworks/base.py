@@ -38,6 +38,8 @@ class Destination(NamedTuple):
     """Returns the tensor that holds the results."""
     partly_hidden: bool = False
     """Some of the memory is masked, and must not count towards ``found_inf``."""
+    must_wait: bool = False
+    """The owner's later work is on a queue that we cannot see, so the write must end first."""
 
 
 class Adapter(ABC):

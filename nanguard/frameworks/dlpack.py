@@ -40,6 +40,7 @@ _TYPES = {
     14: "float8_e8m0fnu",
 }
 _READ_ONLY, _IS_COPIED = 1, 2
+_LEGACY_STREAM = 1  # CUDA's default stream, as DLPack names it.
 
 
 class _Tensor(ctypes.Structure):
@@ -92,11 +93,13 @@ def _device_name(kind: int, number: int) -> str:
 def export(tensor: Any, *, to_host: bool = False) -> Buffer:
     """The capsule is left unconsumed, so that it frees the tensor when the Buffer goes."""
     options = {"dl_device": (_CPU, 0), "copy": True} if to_host else {}
+    # The producer makes this stream wait for the values, and a backend then works on it.
+    order = {"stream": _LEGACY_STREAM} if device_of(tensor)[:4] == "cuda" and not to_host else {}
     try:
         try:
-            capsule = tensor.__dlpack__(max_version=(1, 1), **options)
+            capsule = tensor.__dlpack__(max_version=(1, 1), **order, **options)
         except TypeError:  # A producer from before DLPack 1.0.
-            capsule = tensor.__dlpack__()
+            capsule = tensor.__dlpack__(**order)
         name = _name_of(capsule)
     except Exception as error:
         raise UnreadableError(f"its DLPack export failed: {error}") from error
@@ -122,4 +125,5 @@ def export(tensor: Any, *, to_host: bool = False) -> Buffer:
         raise UnreadableError("it has a shape but no memory")
     address = (info.data or 0) + info.byte_offset
     device = _device_name(info.device_type, info.device_id)
-    return Buffer(address, fmt, shape, strides, (capsule, tensor), writable, device)
+    place = device, False, order.get("stream", 0)
+    return Buffer(address, fmt, shape, strides, (capsule, tensor), writable, *place)

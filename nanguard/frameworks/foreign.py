@@ -1,4 +1,4 @@
-"""Arrays of any other library: through DLPack, the buffer protocol or ``__array__``."""
+"""Arrays of any other library: through DLPack, CUDA's array interface or the host protocols."""
 
 from __future__ import annotations
 
@@ -7,14 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from .. import dispatch, registry
 from ..errors import UnreadableError
 from ..formats import Format
 from ..protocol import Buffer
 from ..views import Composite, View
-from . import dlpack
-from .base import Adapter, Destination, via_host
+from . import cuda_interface, dlpack
+from .base import Adapter, Destination, has_backend, via_host
 
-_PROTOCOLS = ("__dlpack__", "__array__", "__array_interface__", "__array_struct__")
+_INTERFACES = ("__array_interface__", cuda_interface.NAME)
+_PROTOCOLS = ("__dlpack__", "__array__", "__array_struct__", *_INTERFACES)
 
 
 class ForeignAdapter(Adapter):
@@ -23,7 +25,7 @@ class ForeignAdapter(Adapter):
 
     def accepts(self, obj: Any) -> bool:
         """The buffer protocol, unlike the others, cannot be seen from a class."""
-        if self.owns(type(obj)) or "__array_interface__" in getattr(obj, "__dict__", ()):
+        if self.owns(type(obj)) or any(n in getattr(obj, "__dict__", ()) for n in _INTERFACES):
             return True
         try:
             memoryview(obj).release()
@@ -32,25 +34,36 @@ class ForeignAdapter(Adapter):
         return True
 
     def view(self, tensor: Any) -> View:
-        device = dlpack.device_of(tensor)
-        if device == "cpu":
-            return _host_buffer(tensor)
-        buffer = dlpack.export(tensor)
-        return via_host(buffer.format.name, buffer.shape, device, lambda: _copy_to_host(tensor))
+        # CUDA's own interface comes first, because it alone names the owner's stream.
+        buffer = cuda_interface.export(tensor)
+        if buffer is None:
+            if dlpack.device_of(tensor) == "cpu":
+                return _host_buffer(tensor)
+            buffer = dlpack.export(tensor)
+        if has_backend(buffer.device):
+            return buffer
+        shape, device = buffer.shape, buffer.device
+        return via_host(buffer.format.name, shape, device, lambda: _copy_to_host(tensor, device))
 
     def overwrite(self, tensor: Any) -> Destination:
         view = self.view(tensor)
         if isinstance(view, Composite):
-            raise UnreadableError(f"it is on {view.device}, and there is no way to write it back")
-        return Destination([view], lambda: tensor)
+            raise UnreadableError(
+                f"it cannot be written on {view.device}. {registry.why_no_backend(view.device)}"
+            )
+        hidden_queue = view.device != "cpu" and view.owner is not tensor
+        return Destination([view], lambda: tensor, must_wait=hidden_queue)
 
     def allocate(self, tensor: Any, fmt: Format) -> Destination:
-        """These protocols give no way to make an array, so the result is NumPy's."""
+        """These protocols give no way to make an array, so it is the backend's or NumPy's."""
         view = self.view(tensor)
-        if isinstance(view, Buffer):
+        if isinstance(view, Composite):
+            array = np.empty(view.shape, fmt.dtype)
+        elif view.device == "cpu":
             array = np.empty_like(view.as_array(), fmt.dtype)
         else:
-            array = np.empty(view.shape, fmt.dtype)
+            result = dispatch.empty_like(view, fmt)
+            return self.overwrite(result)._replace(must_wait=view.owner is not tensor)
         return Destination([Buffer.from_array(array)], lambda: array)
 
 
@@ -75,12 +88,16 @@ def converted(tensor: Any) -> Buffer:
     return Buffer.from_array(array)._replace(writable=False)
 
 
-def _copy_to_host(tensor: Any) -> Buffer:
+def _copy_to_host(tensor: Any, device: str) -> Buffer:
     with contextlib.suppress(UnreadableError):
         buffer = dlpack.export(tensor, to_host=True)
         if buffer.device == "cpu":
             return buffer
-    return converted(tensor)
+    try:
+        return converted(tensor)
+    except UnreadableError as error:
+        why = registry.why_no_backend(device)
+        raise UnreadableError(f"it is on {device}, and gives no host copy. {why}") from error
 
 
 ADAPTER = ForeignAdapter()

@@ -15,9 +15,11 @@ from ..errors import UnreadableError
 from ..formats import BY_DTYPE, Format
 from ..protocol import Buffer, Index, Shortcuts
 from ..views import Composite, Piece, View, moved, pieces_of
-from .base import Adapter, Destination, Node, Tracing, unknown_dtype, via_host
+from . import dlpack
+from .base import Adapter, Destination, Node, Tracing, has_backend, unknown_dtype, via_host
 
 _ALIGNMENT = 64  # JAX adopts host memory without a copy only if it is aligned to this.
+_WHOLE_BYTES = ("float8", "int8", "uint8", "bool")  # Narrower types are packed on a device.
 
 
 class JaxAdapter(Adapter):
@@ -41,6 +43,8 @@ class JaxAdapter(Adapter):
 
     def sources(self, tensor: Any) -> Sequence[Buffer]:
         tensor = _concrete(tensor)
+        if _in_place(tensor):
+            return _shards(tensor)
         if not tensor.is_fully_addressable:
             raise UnreadableError("it is spread over several processes; unscale it inside jax.jit")
         if (device := _device(tensor)) != "cpu":
@@ -48,6 +52,12 @@ class JaxAdapter(Adapter):
         return [_on_host(tensor)]
 
     def allocate(self, tensor: Any, fmt: Format) -> Destination:
+        if _in_place(tensor):
+            # No one else has seen this array, so writing to it breaks no promise of JAX's.
+            placement = tensor.sharding if tensor.committed else None
+            result = jnp.zeros(tensor.shape, fmt.dtype, device=placement)
+            buffers = [buffer._replace(writable=True) for buffer in _shards(result)]
+            return Destination(buffers, lambda: result, must_wait=True)
         size = tensor.size * fmt.size
         spare = np.empty(size + _ALIGNMENT, np.uint8)
         skip = -Buffer.from_array(spare).address % _ALIGNMENT
@@ -130,15 +140,28 @@ def _concrete(tensor: Any) -> Any:
 
 def _device(tensor: Any) -> str:
     device = min(tensor.sharding.addressable_devices, key=lambda device: device.id)
-    return (
-        "cpu"
-        if device.platform == "cpu"
-        else str(device).lower().partition("(")[0].replace("_", ":")
-    )
+    if device.platform == "cpu":
+        return "cpu"
+    kind = str(device).lower().partition(":")[0].partition("_")[0]  # "cuda:0", "TPU_0(...)"
+    return f"{kind}:{device.local_hardware_id}"
+
+
+def _in_place(tensor: Any) -> bool:
+    """Whether it is on a device whose backend can work on it where it lies."""
+    device = _device(tensor)
+    exportable = tensor.dtype.itemsize > 1 or tensor.dtype.name.startswith(_WHOLE_BYTES)
+    return device != "cpu" and exportable and has_backend(device)
+
+
+def _shards(tensor: Any) -> list[Buffer]:
+    shards = sorted(tensor.addressable_shards, key=lambda shard: shard.device.id)
+    return [dlpack.export(shard.data)._replace(writable=False) for shard in shards]
 
 
 def _local(array: Any) -> View:
     """An array on one device."""
+    if _in_place(array):
+        return _shards(array)[0]
     if (device := _device(array)) == "cpu":
         return _on_host(array)
     return via_host(array.dtype.name, array.shape, device, lambda: _on_host(array))

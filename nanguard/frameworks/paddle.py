@@ -132,6 +132,9 @@ def _dense(values: Any) -> Buffer:
     if 0 in shape:
         return Buffer(0, fmt, shape, (0,) * len(shape), values, True)
     buffer = Buffer(values.data_ptr(), fmt, shape, strides, values, True, _device(values))
+    if buffer.device.startswith("cuda"):
+        stream = paddle.device.current_stream(values.place).stream_base.raw_stream
+        buffer = buffer._replace(stream=stream)
     start = buffer.address - values.offset
     low, high = buffer.bounds()
     if low < start or high > start + values._holder_size():

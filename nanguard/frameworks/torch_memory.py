@@ -50,12 +50,12 @@ def plain(tensor: Any) -> Buffer | None:
     ):
         return None
     try:
-        return dense(tensor, "cpu")
+        return dense(tensor, on_cpu=True)
     except UnreadableError:
         return None
 
 
-def dense(tensor: Any, device: str | None = None) -> Buffer:
+def dense(tensor: Any, on_cpu: bool = False) -> Buffer:
     fmt = FORMAT_OF.get(tensor.dtype)
     if fmt is None:
         raise unknown_dtype(tensor.dtype)
@@ -66,10 +66,13 @@ def dense(tensor: Any, device: str | None = None) -> Buffer:
         address, room = tensor.data_ptr(), storage.nbytes() - skipped
     except RuntimeError as error:
         raise UnreadableError(f"this {type(tensor).__name__} has no memory of its own") from error
-    # The storage is held as well: `tensor.data = ...` would otherwise free it under us.
-    buffer = Buffer(
-        address, fmt, shape, strides, (tensor, storage), True, device or str(tensor.device)
-    )
+    # Not the tensor alone is held: `tensor.data = ...` would free the storage under us.
+    if on_cpu or tensor.is_cpu:
+        buffer = Buffer(address, fmt, shape, strides, (tensor, storage), True)
+    else:
+        stream = torch._C._cuda_getCurrentRawStream(tensor.device.index) if tensor.is_cuda else 0
+        place = str(tensor.device), False, stream
+        buffer = Buffer(address, fmt, shape, strides, tensor.detach(), True, *place)
     if 0 not in shape:
         # A freed FSDP shard keeps its shape, and a wrapper or zero tensor even a storage size.
         if room < buffer.bounds()[1] - address:

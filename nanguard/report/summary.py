@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _HEADERS = ("tensor", "dtype", "shape", "NaN", "Inf", "zero", "min", "max", "mean", "first bad")
 _ROWS_IN_AN_ERROR = 8
-_MOST_NEARBY = 3
+MOST_NEARBY = 3
 
 
 def describe(
@@ -35,8 +35,8 @@ def describe(
     blocks: Document = [_headline(report, rank)]
     if rows:
         blocks.append(stats_table(rows))
-    if nearby := [name for name in bad[:_MOST_NEARBY] if name in report._nearby]:
-        pairs = [(_at(name, report[name]), values_text(report._nearby[name])) for name in nearby]
+    if nearby := report._nearby:
+        pairs = [(_at(name, report[name]), values_text(nearby[name])) for name in nearby]
         blocks.append(Fields(pairs, "Around the first bad value:"))
     if report.unread:
         blocks.append(Fields(list(report.unread.items()), "Could not read:", "bad"))

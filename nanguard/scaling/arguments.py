@@ -7,25 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from .. import nest
+from .. import nest, registry
 from ..errors import quoted
 from ..formats import FLOAT32, FORMATS, Format
 from ..measure import measure
+from ..protocol import Buffer
+from ..views import View
 
 _FLOAT32 = np.finfo(np.float32)
 _SMALLEST_FACTOR, _LARGEST_FACTOR = float(_FLOAT32.smallest_subnormal), float(_FLOAT32.max)
 
 
-def read_scale(scale: Any) -> float:
-    value = scale if type(scale) is float else _number(scale)
-    if not 0 < value < math.inf:
-        raise ValueError(f"scale must be positive and finite, not {value}")
-    if math.isinf(1 / value):
-        raise ValueError(f"scale {value} is so small that its reciprocal is infinite")
-    return value
-
-
-def _number(scale: Any) -> float:
+def read_scale(scale: Any) -> float | Buffer:
+    """A valid number, or a buffer on a device that can use it without reading it back."""
+    if type(scale) is float:
+        return _valid(scale)
     try:
         leaf = nest.single(scale)._replace(name="scale")
         leaf.require_adapter()
@@ -35,12 +31,28 @@ def _number(scale: Any) -> float:
     view = leaf.view()
     if math.prod(view.shape) != 1:
         raise ValueError(f"scale must have one element, and its shape is {view.shape}")
-    ((stats, tally, _),) = measure([view])
+    if isinstance(view, Buffer) and registry.require(view.device).accepts_scale(view):
+        return view
+    return scale_value(view)
+
+
+def scale_value(scale: float | View) -> float:
+    if isinstance(scale, float):
+        return scale
+    ((stats, tally, _),) = measure([scale])
     if stats.dtype == "bool" or "complex" in stats.dtype:
         raise TypeError(f"scale must be a real number, not a {stats.dtype}")
     if stats.max is not None:
-        return stats.max
-    return math.inf if tally.pos_inf else -math.inf if tally.neg_inf else math.nan
+        return _valid(float(stats.max))
+    return _valid(math.inf if tally.pos_inf else -math.inf if tally.neg_inf else math.nan)
+
+
+def _valid(scale: float) -> float:
+    if not 0 < scale < math.inf:
+        raise ValueError(f"scale must be positive and finite, not {scale}")
+    if math.isinf(1 / scale):
+        raise ValueError(f"scale {scale} is so small that its reciprocal is infinite")
+    return scale
 
 
 def read_dtype(dtype: Any) -> Format | None:
@@ -56,14 +68,14 @@ def read_dtype(dtype: Any) -> Format | None:
     return FORMATS[name]
 
 
-def result_format(name: str, source: Format, wanted: Format | None, scale: float | None) -> Format:
+def result_format(name: str, source: Format, wanted: Format | None, scale: object) -> Format:
     """The format that a tensor is unscaled into. Raises if it cannot be."""
     if source.kind == "integer":
         raise TypeError(f"cannot unscale {quoted(name)}: it holds integers ({source.name})")
     if source.always_finite:
         raise TypeError(f"cannot unscale {quoted(name)}: {source.name} cannot mark an overflow")
     narrow = source.real.size <= FLOAT32.size
-    if narrow and scale is not None and not _SMALLEST_FACTOR <= 1 / scale <= _LARGEST_FACTOR:
+    if narrow and isinstance(scale, float) and not _SMALLEST_FACTOR <= 1 / scale <= _LARGEST_FACTOR:
         raise ValueError(
             f"cannot unscale {quoted(name)} by {scale}: 1/scale is out of the range of float32, "
             f"in which {source.name} is multiplied"

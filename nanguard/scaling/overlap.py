@@ -3,21 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..dispatch import Job
 from ..errors import quoted
 from ..protocol import Buffer
 
 _MOST_WORK: Any = 100_000  # The exact test is NP-hard. Views made by slicing take a few steps.
-
-
-class Job(NamedTuple):
-    name: str
-    source: Buffer
-    target: Buffer
 
 
 def distinct(jobs: Sequence[Job], *, reads_matter: bool) -> list[Job]:
@@ -25,6 +20,11 @@ def distinct(jobs: Sequence[Job], *, reads_matter: bool) -> list[Job]:
 
     ``reads_matter`` says that a target may be another job's source.
     """
+    spaces: dict[object, int] = {}
+
+    def space(buffer: Buffer) -> int:
+        return spaces.setdefault((buffer.device, buffer.handle), len(spaces))
+
     spans = []
     for number, (name, source, target) in enumerate(jobs):
         low, high = target.bounds()
@@ -35,9 +35,9 @@ def distinct(jobs: Sequence[Job], *, reads_matter: bool) -> list[Job]:
                 f"cannot write to {quoted(name)}: it overlaps itself, as a broadcast view does, "
                 "so some values would be scaled more than once"
             )
-        spans.append((target.device, low, high, number, True))
+        spans.append((space(target), low, high, number, True))
         if reads_matter and not _same_layout(source, target):
-            spans.append((source.device, *source.bounds(), number, False))
+            spans.append((space(source), *source.bounds(), number, False))
 
     repeats: set[int] = set()
     arrays: dict[tuple[int, bool], NDArray[Any]] = {}
@@ -45,13 +45,13 @@ def distinct(jobs: Sequence[Job], *, reads_matter: bool) -> list[Job]:
     def array(number: int, written: bool) -> NDArray[Any]:
         if (number, written) not in arrays:
             job = jobs[number]
-            arrays[number, written] = (job.target if written else job.source).as_array()
+            arrays[number, written] = _outline(job.target if written else job.source)
         return arrays[number, written]
 
-    open_spans: list[tuple[str, int, int, int, bool]] = []
+    open_spans: list[tuple[int, int, int, int, bool]] = []
     for span in sorted(spans):
-        device, low, _, number, written = span
-        open_spans = [each for each in open_spans if each[0] == device and each[2] > low]
+        where, low, _, number, written = span
+        open_spans = [each for each in open_spans if each[0] == where and each[2] > low]
         for *_, other, other_written in open_spans:
             if number in repeats or other in repeats or not (written or other_written):
                 continue
@@ -65,6 +65,11 @@ def distinct(jobs: Sequence[Job], *, reads_matter: bool) -> list[Job]:
         if number not in repeats:
             open_spans.append(span)
     return [job for number, job in enumerate(jobs) if number not in repeats]
+
+
+def _outline(buffer: Buffer) -> NDArray[Any]:
+    """An array that must not be read. It is moved, because NumPy takes address 0 for none."""
+    return buffer._replace(address=buffer.address + 1).as_array()
 
 
 def _share(a: NDArray[Any], b: NDArray[Any]) -> bool:
@@ -89,7 +94,7 @@ def _overlaps_itself(buffer: Buffer) -> bool:
     else:
         return False
     # If two elements meet, so do two that first differ on some axis where one of them is at 0.
-    array = buffer.as_array()
+    array = _outline(buffer)
     while array.ndim:
         if _share(array[:1], array[1:]):
             return True
@@ -101,7 +106,7 @@ def _same_layout(a: Buffer, b: Buffer) -> bool:
     """Each index names the same bytes in both, read in the same way."""
     if a is b:
         return True
-    mine, theirs = ((x.device, x.address, x.format, x.swapped, x.shape) for x in (a, b))
+    mine, theirs = ((x.device, x.handle, x.address, x.format, x.swapped, x.shape) for x in (a, b))
     axes = zip(a.shape, a.strides, b.strides, strict=True)
     return mine == theirs and all(extent == 1 or x == y for extent, x, y in axes)
 

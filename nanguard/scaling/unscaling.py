@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from .. import frameworks, nest, registry
+from .. import dispatch, frameworks, nest
 from ..checks import all_finite
+from ..dispatch import Job
 from ..errors import UnreadableError, quoted
 from ..formats import BY_DTYPE, Format
 from ..frameworks.base import Destination, Tracing, unknown_dtype
 from ..nest import Leaf
-from ..protocol import Buffer
-from .arguments import read_dtype, read_scale, result_format
-from .overlap import Job, distinct
+from ..protocol import Buffer, Verdict
+from .arguments import read_dtype, read_scale, result_format, scale_value
+from .overlap import distinct
 
 
-def unscale_(x: Any, scale: Any) -> bool:
+def unscale_(x: Any, scale: Any) -> Verdict:
     """Multiply ``x`` by ``1 / scale`` in place. Return whether any result is NaN or Inf.
 
     A model or an optimizer stands for its gradients. Memory that is listed twice is unscaled
-    once. If anything is wrong with the arguments, nothing is changed.
+    once. If anything is wrong with the arguments, nothing is changed. For tensors on a GPU,
+    the answer waits for the device only when it is read as a bool.
     """
     batch = _Batch(read_scale(scale))
     for leaf in nest.walk(x, gradients=True):
@@ -30,7 +31,7 @@ def unscale_(x: Any, scale: Any) -> bool:
     return batch.run(reads_matter=False)[1]
 
 
-def unscale(x: Any, scale: Any, *, dtype: Any = None, out: Any = None) -> tuple[Any, bool]:
+def unscale(x: Any, scale: Any, *, dtype: Any = None, out: Any = None) -> tuple[Any, Verdict]:
     """Return ``x`` times ``1 / scale``, and whether any result is NaN or Inf.
 
     The result is a nest like ``x``; for a model or an optimizer, a dict of its gradients.
@@ -64,7 +65,7 @@ def unscale(x: Any, scale: Any, *, dtype: Any = None, out: Any = None) -> tuple[
 class _Batch:
     """The work of one call."""
 
-    def __init__(self, scale: float) -> None:
+    def __init__(self, scale: float | Buffer) -> None:
         self.scale = scale
         self._jobs: list[Job] = []
         self._destinations: list[Destination] = []
@@ -86,17 +87,17 @@ class _Batch:
             self._jobs.append(Job(name, source, target))
         self._destinations.append(destination)
 
-    def run(self, *, reads_matter: bool) -> tuple[list[Any], bool]:
-        by_device: defaultdict[str, list[Job]] = defaultdict(list)
-        for job in distinct(self._jobs, reads_matter=reads_matter):
-            by_device[job.source.device].append(job)
-        work = [(registry.require(device), jobs) for device, jobs in by_device.items()]
-        found = False
-        for backend, jobs in work:
-            _, sources, targets = zip(*jobs, strict=True)
-            found |= backend.unscale(sources, targets, self.scale)
+    def run(self, *, reads_matter: bool) -> tuple[list[Any], Verdict]:
+        jobs, scale = distinct(self._jobs, reads_matter=reads_matter), self.scale
+        if isinstance(scale, Buffer) and not dispatch.stays_on(scale.device, jobs):
+            scale = scale_value(scale)
+            for name, source, _ in jobs:
+                result_format(name, source.format, None, scale)
+        found = dispatch.unscale(jobs, scale)
+        if any(destination.must_wait for destination in self._destinations):
+            found = bool(found)
         results = [destination.finish() for destination in self._destinations]
-        if found and any(destination.partly_hidden for destination in self._destinations):
+        if any(destination.partly_hidden for destination in self._destinations) and found:
             found = not all_finite(results)
         return results, found
 
@@ -140,7 +141,7 @@ def _traced(
     tracing: Tracing, leaves: list[Leaf], scale: Any, wanted: Format | None
 ) -> tuple[list[Any], Any]:
     """A traced scale has no value to validate, so a bad one sets ``found_inf``."""
-    known = None if _tracing(scale) else read_scale(scale)
+    known = None if _tracing(scale) else scale_value(read_scale(scale))
     if known is None and scale.size != 1:
         raise ValueError(f"scale must have one element, and its shape is {scale.shape}")
     results = []

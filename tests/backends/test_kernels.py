@@ -6,25 +6,29 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nanguard as ng
-from nanguard import registry
+from nanguard import registry, testing
 from nanguard.formats import FORMATS
 from nanguard.protocol import Buffer
 from nanguard_backends.cpu import CpuBackend, _native
 from nanguard_backends.reference import ReferenceBackend
 from support import INF, NAN, as_float64, assert_same_values, assert_stats, unscaled, values
+from support.arrays import EVERY, strided_arrays
 
 NARROW = [name for name, f in FORMATS.items() if f.kind == "float" and f.size <= 2]
 MARKED = [name for name in NARROW if not FORMATS[name].always_finite]
 COMMON = ["float16", "bfloat16", "float32", "float64"]
-EVERY = [*COMMON, "float8_e5m2", "float8_e4m3fnuz", "complex64", "complex128"]
 
 
 @pytest.fixture(scope="module", params=[*_native.instruction_sets(), "reference"], autouse=True)
 def backend(request):
     chosen = ReferenceBackend() if request.param == "reference" else CpuBackend(request.param, 3)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(registry, "backend_for", lambda device: chosen)
+    with registry.using(chosen):
         yield chosen
+
+
+@pytest.mark.parametrize("case", testing.CASES)
+def test_conformance(backend, case):
+    testing.check_backend(backend, case)
 
 
 def finite(array):
@@ -118,28 +122,6 @@ def test_each_element_of_a_long_tensor_is_visited_exactly_once(name):
     assert_stats(ng.stats(array), array)
 
 
-@st.composite
-def strided_arrays(draw):
-    dtype = FORMATS[draw(st.sampled_from(EVERY))].dtype
-    if dtype.isbuiltin == 1 and draw(st.booleans()):
-        dtype = dtype.newbyteorder()
-    shape = draw(st.lists(st.integers(0, 7), max_size=3))
-    if draw(st.booleans()):
-        shape.insert(draw(st.integers(0, len(shape))), draw(st.sampled_from([33, 600, 2100])))
-    skew, size = draw(st.integers(0, 3)), int(np.prod(shape)) * dtype.itemsize
-    array = np.ndarray(shape, dtype, np.empty(size + 3, np.uint8), skew)
-    array[...] = values(shape)
-    if dtype.kind == "c":
-        array.imag = values(shape).T.reshape(shape)
-    if array.size:
-        special = st.tuples(st.integers(0, array.size - 1), st.sampled_from([NAN, INF, -INF, 0.0]))
-        for position, value in draw(st.lists(special, max_size=4)):
-            array.flat[position] = value
-    steps = [slice(draw(st.integers(0, 1)) or None, None, 1) for _ in shape]
-    steps = [slice(s.start, None, draw(st.sampled_from([1, 1, 2, -1, -3]))) for s in steps]
-    return array[(*steps, ...)].transpose(draw(st.permutations(range(len(shape)))))
-
-
 @settings(max_examples=300)
 @given(strided_arrays(), st.booleans())
 def test_find_and_stats_take_any_layout(array, broadcast):
@@ -178,13 +160,6 @@ def test_a_complex_value_counts_once_and_as_nan_if_either_part_is():
     assert ng.stats(np.array([complex(1.7e308, 1.7e308)])).num_inf == 0
 
 
-@pytest.mark.parametrize("dtype", ["bool", "int8", "uint16", "int32", "uint64", ">i8"])
-def test_integers_are_finite_whatever_their_bits(dtype):
-    array = np.array([-1, 0, 0x7F80, 0x7FC00000, 0x7FF8 << 48]).astype(dtype)
-    assert finite(array)
-    assert_stats(ng.stats(array), array)
-
-
 def test_long_double_is_finite_up_to_its_own_limit():
     array = np.array([np.finfo(np.longdouble).max, 1, 2], np.longdouble)
     assert finite(array)
@@ -193,11 +168,3 @@ def test_long_double_is_finite_up_to_its_own_limit():
     assert ng.stats(array).first_bad == (2,)
     assert ng.unscale_(array, 4.0)
     assert array[1] == 0.25
-
-
-def test_a_list_of_mixed_tensors_gets_each_its_own_figures():
-    sizes = [0, 1, 700_001, 5, 0, 300_000, 64]
-    arrays = [values(n, dtype=FORMATS[COMMON[i % 4]].dtype) for i, n in enumerate(sizes)]
-    arrays[5][-1] = NAN
-    for stats, array in zip(ng.scan(arrays).values(), arrays, strict=True):
-        assert_stats(stats, array)

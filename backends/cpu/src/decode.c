@@ -58,10 +58,12 @@ static void decode_reals(const ng_format *format, const char *data, int64_t coun
 static double magnitude(double real, double imaginary) {
     double square = real * real + imaginary * imaginary;
     if (square >= 0x1p-900 && square <= DBL_MAX) return sqrt(square);
-    /* hypot(Inf, NaN) is Inf, and hypot of two finite parts can overflow. */
     if (isnan(square)) return NAN;
     if (isinf(real) || isinf(imaginary)) return INFINITY;
-    return fmin(hypot(real, imaginary), DBL_MAX);
+    /* Not hypot, whose last bit differs from one library, and one device, to the next. */
+    double unit = square > 1 ? 0x1p600 : 0x1p-600;
+    real /= unit, imaginary /= unit;
+    return fmin(sqrt(real * real + imaginary * imaginary) * unit, DBL_MAX);
 }
 
 void ng_decode(const ng_format *format, const char *data, int64_t count, double *out) {

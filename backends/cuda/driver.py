@@ -1,0 +1,167 @@
+"""Every call into CuPy: compiling, launching, copying, and keeping memory alive meanwhile."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import ctypes
+import re
+from collections.abc import Iterable
+from importlib import resources
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nanguard.protocol import Buffer
+
+from .plan import THREADS, Plan
+
+OPTIONS = ("--std=c++17",)
+_FILES = ("numbers.cuh", "tiles.cuh", "find.cu", "stats.cu", "unscale.cu")
+_BLOCKS_PER_PROCESSOR = 32  # Several waves, so that the last one leaves little idle.
+
+
+def source(kernel: str | None = None) -> str:
+    """As one text, because CuPy's cache would not notice a change in an included file.
+
+    Given a kernel's name it has that one alone, so that none is compiled unless it is needed.
+    """
+    folder = resources.files(__package__) / "src"
+    text = "\n".join((folder / name).read_text() for name in _FILES)
+    return text if kernel is None else re.sub(rf"(?m)^KERNEL\((?!{kernel},).*$", "", text)
+
+
+class Ticket:
+    """Work that has been queued. It holds all the memory involved until that work is done."""
+
+    def __init__(self, event: Any, address: int, size: int, held: object) -> None:
+        self._state: tuple[Any, int, int, object] | bytes = event, address, size, held
+
+    def is_done(self) -> bool:
+        state = self._state
+        return isinstance(state, bytes) or bool(state[0].done)
+
+    def results(self) -> bytes:
+        state = self._state  # Read once, as another thread may be here too.
+        if not isinstance(state, bytes):
+            event, address, size, _ = state
+            event.synchronize()
+            self._state = state = ctypes.string_at(address, size)
+        return state
+
+    def __bool__(self) -> bool:
+        return any(self.results())
+
+
+class Driver:
+    def __init__(self) -> None:
+        import cupy
+
+        self._cupy, self._cuda, self._runtime = cupy, cupy.cuda, cupy.cuda.runtime
+        if not self._cuda.is_available():
+            raise OSError("CuPy is installed, but finds no GPU or no NVIDIA driver")
+        # Pools of our own: CuPy's hand out memory that work on another stream may still be using.
+        self._pool, self._pinned_pool = self._cuda.MemoryPool(), self._cuda.PinnedMemoryPool()
+        self._kernels: dict[str, Any] = {}
+        self._most_blocks: dict[int, int] = {}
+        self._queued: collections.deque[Ticket] = collections.deque()
+
+    def current_device(self) -> int:
+        return int(self._runtime.getDevice())
+
+    def device_of(self, address: int) -> int:
+        device = int(self._runtime.pointerGetAttributes(address).device) if address else -1
+        return device if device >= 0 else self.current_device()
+
+    def describe(self, device: int) -> str:
+        return f"sm_{self._cuda.Device(device).compute_capability}"
+
+    def submit(
+        self, device: int, stream: int, plan: Plan, held: object, others: Iterable[int] = ()
+    ) -> Ticket:
+        """Queues a plan, and never waits. It is also ordered within the ``others`` streams."""
+        self._release_finished()
+        runtime, words = self._runtime, np.array(plan.words, np.int64)
+        with self._cuda.Device(device):
+            most_blocks = self._blocks_for(device)
+            kernels = [self._kernel(launch.kernel) for launch in plan.launches]
+            # Pinned, because a copy from ordinary memory may wait for the stream.
+            staging, table = self._pinned_pool.malloc(words.nbytes), self._pool.malloc(words.nbytes)
+            ctypes.memmove(staging.ptr, words.ctypes.data, words.nbytes)
+            queue, size = self._stream(stream), 8 * plan.result_words
+            other_queues = [self._stream(other) for other in others]
+            for other in other_queues:
+                queue.wait_event(other.record(self._event()))
+            runtime.memcpyAsync(
+                table.ptr, staging.ptr, words.nbytes, runtime.memcpyHostToDevice, stream
+            )
+            for kernel, (_, offset, tiles) in zip(kernels, plan.launches, strict=True):
+                arguments = np.int64(table.ptr), np.int64(offset)
+                kernel((min(tiles, most_blocks),), (THREADS,), arguments, stream=queue)
+            runtime.memcpyAsync(staging.ptr, table.ptr, size, runtime.memcpyDeviceToHost, stream)
+            done = queue.record(self._event())
+            for other in other_queues:
+                other.wait_event(done)
+        ticket = Ticket(done, staging.ptr, size, (staging, table, held))
+        self._queued.append(ticket)
+        return ticket
+
+    def download(self, device: int, buffer: Buffer) -> NDArray[np.uint8]:
+        """The bytes between the buffer's bounds."""
+        low, high = buffer.bounds()
+        copy = np.empty(high - low, np.uint8)
+        self._copy(device, buffer.stream, copy.ctypes.data, low, copy.nbytes)
+        return copy
+
+    def upload(self, device: int, buffer: Buffer, copy: NDArray[Any]) -> None:
+        self._copy(device, buffer.stream, buffer.bounds()[0], copy.ctypes.data, copy.nbytes)
+
+    def empty(self, device: int, stream: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        with self._cuda.Device(device), self._stream(stream):
+            return self._cupy.empty(shape, dtype)
+
+    def current_stream(self) -> int:
+        return int(self._cuda.get_current_stream().ptr)
+
+    def _copy(self, device: int, stream: int, to: int, start: int, size: int) -> None:
+        if size:
+            with self._cuda.Device(device):
+                self._runtime.memcpyAsync(to, start, size, self._runtime.memcpyDefault, stream)
+                self._runtime.streamSynchronize(stream)
+
+    def _kernel(self, name: str) -> Any:
+        """CuPy compiles it for each device that asks, and keeps the result on disk."""
+        if name not in self._kernels:
+            self._kernels[name] = self._cupy.RawKernel(source(name), name, OPTIONS)
+        return self._kernels[name].kernel
+
+    def _blocks_for(self, device: int) -> int:
+        if device not in self._most_blocks:
+            processors = self._cuda.Device(device).attributes["MultiProcessorCount"]
+            self._most_blocks[device] = _BLOCKS_PER_PROCESSOR * processors
+        return self._most_blocks[device]
+
+    def _event(self) -> Any:
+        return self._cuda.Event(disable_timing=True)
+
+    def _stream(self, pointer: int) -> Any:
+        return self._cuda.Stream.from_external(_External(pointer))
+
+    def _release_finished(self) -> None:
+        with contextlib.suppress(IndexError):  # Another thread may empty the queue first.
+            for _ in range(len(self._queued)):
+                if (ticket := self._queued.popleft()).is_done():
+                    ticket.results()
+                else:
+                    self._queued.append(ticket)
+
+
+class _External:
+    """Another library's stream, in the form in which CuPy adopts one."""
+
+    def __init__(self, pointer: int) -> None:
+        self._pointer = pointer
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self._pointer

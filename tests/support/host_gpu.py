@@ -1,0 +1,166 @@
+"""Stands where CuPy would, and runs the real CUDA source on the CPU.
+
+Work is only queued, and runs when something waits for it, so a missing wait gives a wrong answer.
+Each call has the signature of CuPy's own.
+"""
+
+import collections
+import contextlib
+import ctypes
+import re
+from types import SimpleNamespace
+
+import numpy as np
+
+
+class HostGpu:
+    def __init__(self, library):
+        self.library = library
+        self.queues = collections.defaultdict(collections.deque)
+        self.launches, self.waits = [], 0
+        self.device = self.stream = 0
+        self.allocations = {}
+
+    def drain(self, key, until=lambda: False):
+        while self.queues[key] and not until():
+            self.queues[key].popleft()()
+
+    def enqueue(self, stream, work):
+        self.queues[self.device, stream].append(work)
+
+    def array(self, values, device=0, stream=0):
+        array = Array(self, np.array(values, order="C"), device, stream)
+        self.allocations[array.values.ctypes.data] = device
+        return array
+
+    def as_cupy(self):
+        runtime = SimpleNamespace(
+            getDevice=lambda: self.device,
+            pointerGetAttributes=self.pointer_attributes,
+            memcpyAsync=self.memcpy,
+            streamSynchronize=self.synchronize,
+            memcpyHostToDevice=1,
+            memcpyDeviceToHost=2,
+            memcpyDefault=4,
+        )
+        cuda = SimpleNamespace(
+            runtime=runtime,
+            is_available=lambda: True,
+            MemoryPool=Pool,
+            PinnedMemoryPool=Pool,
+            Device=lambda device: Device(self, device),
+            Event=lambda block=False, disable_timing=False: Event(self),
+            Stream=SimpleNamespace(
+                from_external=lambda obj: Stream(self, obj.__cuda_stream__()[1])
+            ),
+            get_current_stream=lambda: Stream(self, self.stream),
+        )
+        return SimpleNamespace(cuda=cuda, RawKernel=self.raw_kernel, empty=self.empty)
+
+    def empty(self, shape, dtype):
+        return self.array(np.full(shape, 77, dtype), self.device, self.stream)
+
+    def pointer_attributes(self, ptr):
+        nearest = max(address for address in self.allocations if address <= ptr)
+        return SimpleNamespace(device=self.allocations[nearest])
+
+    def memcpy(self, dst, src, size, kind, stream):
+        self.enqueue(stream, lambda: ctypes.memmove(dst, src, size))
+
+    def synchronize(self, stream):
+        self.waits += 1
+        self.drain((self.device, stream))
+
+    def raw_kernel(self, code, name, options=()):
+        assert re.findall(r"(?m)^KERNEL\((\w+),", code) == [name]
+
+        def launch(grid, block, args, shared_mem=0, stream=None):
+            assert block == (256,)
+            assert all(type(argument) is np.int64 for argument in args)
+            self.launches.append((name, self.device, stream.ptr))
+            arguments = getattr(self.library, name), *grid, *map(ctypes.c_longlong, args)
+
+            def work():
+                assert self.library.host_launch(*arguments), "the block deadlocked"
+
+            self.enqueue(stream.ptr, work)
+
+        return SimpleNamespace(kernel=launch)
+
+
+class Device(contextlib.AbstractContextManager):
+    compute_capability = "00"
+
+    def __init__(self, gpu, number):
+        self.gpu, self.id, self.attributes = gpu, number, {"MultiProcessorCount": 1}
+
+    def __enter__(self):
+        self.before, self.gpu.device = self.gpu.device, self.id
+        return self
+
+    def __exit__(self, *_):
+        self.gpu.device = self.before
+
+
+class Stream(contextlib.AbstractContextManager):
+    def __init__(self, gpu, ptr):
+        self.gpu, self.ptr = gpu, ptr
+
+    def __enter__(self):
+        self.before, self.gpu.stream = self.gpu.stream, self.ptr
+
+    def __exit__(self, *_):
+        self.gpu.stream = self.before
+
+    def record(self, event):
+        event.key = self.gpu.device, self.ptr
+        self.gpu.enqueue(self.ptr, lambda: setattr(event, "done", True))
+        return event
+
+    def wait_event(self, event):
+        self.gpu.enqueue(self.ptr, event.reach)
+
+
+class Event:
+    def __init__(self, gpu):
+        self.gpu, self.done = gpu, False
+
+    def reach(self):
+        self.gpu.drain(self.key, lambda: self.done)
+
+    def synchronize(self):
+        self.gpu.waits += not self.done
+        self.reach()
+
+
+class Pool:
+    def malloc(self, size):
+        memory = np.full(size, 0xA5, np.uint8)
+        return SimpleNamespace(ptr=memory.ctypes.data, memory=memory)
+
+
+class Array:
+    """An array of a library that offers ``__cuda_array_interface__`` and nothing else."""
+
+    def __init__(self, gpu, values, device, stream):
+        self.gpu, self.values, self.number, self.stream = gpu, values, device, stream
+        self.dtype, self.data = values.dtype, SimpleNamespace(ptr=values.ctypes.data)
+
+    @property
+    def __cuda_array_interface__(self):
+        interface = self.values.__array_interface__
+        return {**interface, "version": 3, "stream": self.stream or None}
+
+    def view(self, take):
+        return Array(self.gpu, take(self.values), self.number, self.stream)
+
+    def __getitem__(self, index):
+        return self.view(lambda values: values[index])
+
+    @property
+    def T(self):
+        return self.view(np.transpose)
+
+    def get(self):
+        self.gpu.drain((self.number, self.stream))
+        return self.values
