@@ -7,7 +7,9 @@ import re
 from .frameworks.base import Role
 from .protocol import Tally
 
-_PARAMETER_WORDS = {"weight", "kernel", "embedding", "grad"}
+_LEARNED_WORDS = {"weight", "weights", "kernel", "embedding", "embeddings", "w", "b"}
+_LEARNED_WORDS |= {"grad", "grads", "gradient", "gradients", "avg", "moment", "momentum"}
+_STATISTIC_WORDS = {"mean", "var", "variance"}
 _MINIMUM_WORDS = {"min", "amin", "minimum", "best"}
 _MAXIMUM_WORDS = {"max", "amax", "maximum", "best"}
 
@@ -23,10 +25,11 @@ def excuse(name: str, shape: tuple[int, ...], tally: Tally, role: Role) -> str |
             return "Inf in a trainer's bookkeeping"
         # A file does not say which tensors are parameters, but their names mostly do. A bias
         # with several axes is GPT-2's name for its attention mask.
-        last = words[-1] if words else ""
-        if last in _PARAMETER_WORDS or (last == "bias" and len(shape) < 2):
+        is_bias = len(shape) < 2 and {"bias", "biases"}.intersection(words)
+        if "mask" not in words and (is_bias or _LEARNED_WORDS.intersection(words)):
             return None
-    if tally.zero and tally.zero + tally.neg_inf == tally.numel:
+    only_mask_values = tally.zero and tally.zero + tally.neg_inf == tally.numel
+    if only_mask_values and not _STATISTIC_WORDS.intersection(words):
         return "a mask: it holds only 0 and -Inf"
     if tally.pos_inf == tally.numel and _MINIMUM_WORDS.intersection(words):
         return "a running minimum that is still at its starting Inf"

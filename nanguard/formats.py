@@ -100,4 +100,5 @@ BY_DTYPE = {fmt.dtype: fmt for fmt in FORMATS.values() if fmt.dtype.names is Non
 """By NumPy dtype, in native byte order."""
 
 FLOAT32 = FORMATS["float32"]
-FLOAT16_LARGEST = 65504.0
+FLOAT16_OVERFLOW = 65520.0
+"""The least magnitude that rounds to Inf. The largest float16 is 65504."""

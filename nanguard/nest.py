@@ -7,6 +7,7 @@ import copy
 import dataclasses
 import functools
 import os
+from collections import UserString
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, ValuesView
 from typing import Any, NamedTuple, TypeVar
 
@@ -64,6 +65,7 @@ def walk(x: Any, *, gradients: bool = False) -> Iterator[Leaf]:
     depth_of: dict[int, int] = {}
     # Once left, a container on a cycle is not entered again: a dense graph has too many paths.
     cyclic: dict[int, Any] = {}
+    strings: list[str] | None = []  # Those seen before the first leaf.
     while levels:
         container, children, prefix, inherited, fleeting = levels[-1]
         for child in children:
@@ -79,13 +81,24 @@ def walk(x: Any, *, gradients: bool = False) -> Iterator[Leaf]:
                 streamed = fleeting or isinstance(value, Iterator)
                 levels.append((value, iter(kind.children), path, role, streamed))
                 break
-            if kind is None:
-                yield Leaf(path, value, None, role)
-            elif isinstance(kind, Adapter):
+            if kind is _PASSED_OVER:
+                if strings is not None and isinstance(value, str):
+                    strings.append(value)
+                continue
+            strings = None
+            if isinstance(kind, Adapter):
                 yield Leaf(path, value, kind, role, fleeting and not kind.is_parameter(value))
+            else:
+                yield Leaf(path, value, None, role)
         else:
             levels.pop()
             depth_of.pop(id(container), None)
+    for string in strings or ():
+        if os.path.lexists(string):
+            raise TypeError(
+                f"expected tensors, and found only strings such as the path {string!r}; "
+                "to check files, pass nanguard.scan a plain list of paths"
+            )
 
 
 def single(tensor: Any) -> Leaf:
@@ -126,7 +139,7 @@ def _flatten(value: Any, name: str, leaves: list[Leaf], ancestors: set[int]) -> 
 
 
 _PASSED_OVER = object()
-_TEXT = (str, bytes, bytearray)
+_TEXT = (str, bytes, bytearray, UserString)
 
 
 def _require_content(x: Any) -> None:

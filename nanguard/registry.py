@@ -115,11 +115,10 @@ def entries() -> list[Entry]:
 
 
 def _make_plugin(load: Callable[[], Callable[[], object]]) -> object:
-    found = load()
-    if isinstance(found, type) and issubclass(found, Backend):
-        _require_protocol(found)  # Before running code that was written for another.
-    make: Callable[[], object] = found
-    return found if isinstance(found, Backend) else make()
+    make = load()
+    if hasattr(make, "protocol"):
+        _require_protocol(make)  # Before running code that was written for another.
+    return make if isinstance(make, Backend) else make()
 
 
 def backend_for(device: str) -> Backend | None:

@@ -35,7 +35,7 @@ def skipper(skip: Skip) -> Callable[[str], object] | None:
     # A name with brackets in it must also match itself.
     globs = [g for pattern in patterns for g in (pattern, pattern.replace("[", "[[]"))]
     return re.compile(
-        "|".join(fnmatch.translate(g + end) for g in globs for end in ("", ".*"))
+        "|".join(fnmatch.translate(g + end) for g in globs for end in ("", "[./:]*"))
     ).match
 
 
@@ -49,7 +49,7 @@ class Survey:
     """Tensors wait here, so that a backend gets them all in one call."""
 
     def __init__(self, skip: Skip, strict: bool) -> None:
-        self._skips, self._strict = skipper(skip), strict
+        self._matches, self._strict, self._any_skipped = skipper(skip), strict, False
         self._waiting: list[_Waiting] = []
         self._tensors: dict[str, Stats] = {}
         self._bad: list[str] = []
@@ -62,28 +62,31 @@ class Survey:
         """With ``lenient``, what cannot be read is listed instead of raised."""
         for leaf in leaves:
             name = join(prefix, leaf.name) or _UNNAMED
-            if self._skips and (self._skips(name) or self._skips(leaf.name)):
+            if self._skips(name, leaf.name):
                 continue
             try:
                 self._waiting.append(_Waiting(name, leaf.view(), leaf.role))
             except UnreadableError as error:
                 if not lenient:
-                    raise UnreadableError(error.reason, name) from error.__cause__
+                    reason = f"{error.reason}. To leave it out, pass skip={name!r}"
+                    raise UnreadableError(
+                        reason if leaf.name else error.reason, name
+                    ) from error.__cause__
                 self._unread[self._unique(name)] = error.reason
             if leaf.fleeting:
                 self._flush()
 
     def add_files(self, listing: Listing, progress: Progress | None = None) -> None:
         for label, reason in listing.problems.items():
-            if not (self._skips and self._skips(label)):
+            if not self._skips(label):
                 self._unread[self._unique(label)] = reason
         labelled = len(listing.files) + len(listing.problems) > 1
         for file in listing.files:
-            if self._skips and self._skips(file.label):
+            if self._skips(file.label):
                 continue
             for inner, content in read(file, progress):
                 name = f"{file.label}:{inner}" if labelled and inner else inner or file.label
-                if self._skips and (self._skips(name) or (inner and self._skips(inner))):
+                if self._skips(name, inner):
                     continue
                 try:
                     if isinstance(content, str):
@@ -91,7 +94,7 @@ class Survey:
                     self._record(name, inner or file.path.stem, Role.STORED, *measure([content]))
                 except UnreadableError as error:
                     self._unread[self._unique(name)] = error.reason
-        if not (self._tensors or self._unread or self._skips):
+        if not (self._tensors or self._unread or self._any_skipped):
             names = ", ".join(file.label for file in listing.files[:3])
             self._unread[names] = "it holds no tensors, so nothing was checked"
 
@@ -115,6 +118,11 @@ class Survey:
         return Report(
             self._tensors, self._bad, unread=self._unread, notes=self._notes, nearby=self._nearby
         )
+
+    def _skips(self, *names: str) -> bool:
+        skipped = self._matches is not None and any(map(self._matches, filter(None, names)))
+        self._any_skipped |= skipped
+        return skipped
 
     def _flush(self) -> None:
         waiting, self._waiting = self._waiting, []

@@ -145,3 +145,11 @@ def test_no_tensor_is_kept_alive(call):
         assert alive() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("call", [ng.all_finite, ng.check, ng.scan])
+def test_a_nest_of_nothing_but_paths_is_not_clean(call):
+    with pytest.raises(TypeError, match="list of paths"):
+        call([[__file__], None])
+    assert ng.all_finite({"file": __file__, "loss": 1.0})
+    assert ng.all_finite({"label": collections.UserString("cat")})

@@ -36,7 +36,7 @@ def looks_like_weights(head: bytes) -> bool:
     """For a file whose name says nothing."""
     if head.startswith(_ZIP):  # The first member's name follows a 30-byte header.
         return head[30 : 30 + int.from_bytes(head[26:28], "little")].endswith((b".npy", b".pkl"))
-    return any(reader.matches(head) for reader in _READERS) or head.startswith(b"GGUF")
+    return any(reader.matches(head) for reader in _READERS) or head.startswith((*_OTHER_FORMATS,))
 
 
 def read(file: WeightFile, progress: Progress | None = None) -> Iterator[Entry]:

@@ -65,6 +65,10 @@ class JaxAdapter(Adapter):
         placement = tensor.sharding if tensor.committed else None
         return Destination([Buffer.from_array(array)], lambda: jax.device_put(array, placement))
 
+    def is_text(self, tensor: Any) -> bool:
+        """float0, the gradient of an integer, holds no values either."""
+        return bool(tensor.dtype == jax.dtypes.float0)
+
     def shortcut(self, cls: type, backend: Shortcuts) -> Callable[[Any], bool | None] | None:
         if issubclass(cls, jax.core.Tracer) or not hasattr(cls, "unsafe_buffer_pointer"):
             return None
@@ -87,6 +91,9 @@ class JaxAdapter(Adapter):
         if len(children) == 1 and children[0][1] is obj:
             return None
         named = [(_key_name(path[0]), child) for path, child in children]
+        if type(obj).__module__.startswith("jax.experimental.sparse"):  # Values, then indices.
+            indices = [child for _, child in children[1:]]
+            return Node([("data", obj.data)], lambda new: structure.unflatten([*new, *indices]))
         return Node(named, structure.unflatten)
 
     def rank(self) -> int | None:

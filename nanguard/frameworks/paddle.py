@@ -71,7 +71,8 @@ class PaddleAdapter(Adapter):
         if isinstance(obj, paddle.Tensor):
             return None
         if isinstance(obj, paddle.nn.Layer):
-            return model_members(obj.named_parameters(), obj.named_buffers())
+            buffers = (pair for pair in obj.named_buffers() if not _is_placeholder(pair[1]))
+            return model_members(obj.named_parameters(), buffers)
         # The schedule is left out: ReduceOnPlateau starts its best value at Inf.
         return [Member(*item) for item in obj.state_dict().items() if item[0] != "LR_Scheduler"]
 
@@ -90,6 +91,11 @@ class PaddleAdapter(Adapter):
 
     def rank(self) -> int | None:
         return int(paddle.distributed.get_rank()) if paddle.distributed.is_initialized() else None
+
+
+def _is_placeholder(buffer: Any) -> bool:
+    """As a recurrent layer's dropout state is: bytes that only cuDNN ever allocates."""
+    return bool(buffer.dtype == paddle.uint8 and not buffer._is_initialized())
 
 
 def _parameters(optimizer: Any) -> Iterator[tuple[str, Any]]:

@@ -14,6 +14,11 @@ from ..views import View
 from .base import Member
 from .foreign import ForeignAdapter, converted
 
+# What pandas calls a column's content, once its missing values are left out.
+_TEXT: tuple[str, ...] = ("string", "bytes", "date", "time", "period", "interval")
+_TEXT += ("datetime", "datetime64", "timedelta", "timedelta64")
+_NUMBERS = ("floating", "integer", "mixed-integer-float", "decimal", "boolean")
+
 
 class PandasAdapter(ForeignAdapter):
     def owns(self, cls: type) -> bool:
@@ -26,17 +31,16 @@ class PandasAdapter(ForeignAdapter):
             if len(set(obj.dtypes)) == 1 and _is_plain(obj.dtypes.iloc[0]):
                 return None
             return (Member(str(label), column) for label, column in obj.items())
-        if obj.dtype == object:
+        if obj.dtype == object and _content(obj) not in (*_TEXT, *_NUMBERS):
             return [Member("", np.asarray(obj))]
         return None
 
     def is_text(self, tensor: Any) -> bool:
         if isinstance(tensor, pd.DataFrame):
             return False
-        dtype = tensor.dtype
-        if isinstance(dtype, pd.CategoricalDtype):
-            return bool(pd.api.types.is_string_dtype(dtype.categories))
-        return bool(dtype.kind in "MmUS" or isinstance(dtype, pd.StringDtype))
+        if isinstance(tensor.dtype, pd.CategoricalDtype):
+            tensor = tensor.dtype.categories
+        return _content(tensor) in _TEXT
 
     def view(self, tensor: Any) -> View:
         dtypes = set(tensor.dtypes) if isinstance(tensor, pd.DataFrame) else {tensor.dtype}
@@ -50,6 +54,10 @@ class PandasAdapter(ForeignAdapter):
         except (TypeError, ValueError) as error:
             raise UnreadableError(f"it holds more than numbers ({error})") from error
         return Buffer.from_array(array)._replace(writable=False)
+
+
+def _content(column: Any) -> str:
+    return str(pd.api.types.infer_dtype(column, skipna=True))
 
 
 def _is_plain(dtype: Any) -> bool:

@@ -16,11 +16,15 @@ from . import torch_memory as memory
 from .base import Adapter, Destination, Member, gradient_members, has_backend, model_members
 
 _DTYPES = {fmt: dtype for dtype, fmt in memory.FORMAT_OF.items()}
+_LABELS = (torch.dtype, torch.device)  # As in the state_dict of a quantized model.
 
 
 class TorchAdapter(Adapter):
     def owns(self, cls: type) -> bool:
-        return issubclass(cls, (torch.Tensor, torch.nn.Module, torch.optim.Optimizer))
+        return issubclass(cls, (torch.Tensor, torch.nn.Module, torch.optim.Optimizer, *_LABELS))
+
+    def is_text(self, tensor: Any) -> bool:
+        return isinstance(tensor, _LABELS)
 
     def view(self, tensor: Any) -> View:
         return memory.plain(tensor) or memory.view(tensor)
@@ -63,10 +67,10 @@ class TorchAdapter(Adapter):
         return self.overwrite(result)
 
     def members(self, obj: Any) -> Iterable[Member] | None:
-        if isinstance(obj, torch.Tensor):
+        if isinstance(obj, (torch.Tensor, *_LABELS)):
             return None
         if isinstance(obj, torch.nn.Module):
-            return model_members(obj.named_parameters(), obj.named_buffers())
+            return [*model_members(obj.named_parameters(), obj.named_buffers()), *_packed(obj)]
         names = {id(parameter): name for name, parameter in _parameters(obj)}
         return [
             Member(f"state.{names.get(id(key), key if isinstance(key, str) else number)}", state)
@@ -74,13 +78,15 @@ class TorchAdapter(Adapter):
         ]
 
     def gradients(self, obj: Any) -> Iterable[Member] | None:
-        if isinstance(obj, torch.Tensor):
+        if isinstance(obj, (torch.Tensor, *_LABELS)):
             return None
         is_model = isinstance(obj, torch.nn.Module)
         return gradient_members(obj.named_parameters() if is_model else _parameters(obj))
 
     def is_parameter(self, tensor: Any) -> bool:
-        return isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
+        if isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter):
+            return True
+        return bool(tensor.requires_grad and tensor.is_leaf)
 
     def is_sparse(self, tensor: Any) -> bool:
         return tensor.layout is not torch.strided and not tensor.is_nested
@@ -119,6 +125,17 @@ def _workable(part: Any) -> Any:
     if part.is_conj() or part.is_neg():
         part = part.detach().resolve_conj().resolve_neg()
     return part
+
+
+def _packed(model: Any) -> Iterator[Member]:
+    """The weights of quantized layers, which are neither parameters nor buffers."""
+    for prefix, module in model.named_modules():
+        if not type(module).__module__.startswith("torch.ao.nn."):
+            continue
+        state: dict[str, Any] = {}
+        module._save_to_state_dict(state, f"{prefix}." if prefix else "", keep_vars=True)
+        known = {id(each) for each in (*module._parameters.values(), *module._buffers.values())}
+        yield from (Member(*item) for item in state.items() if id(item[1]) not in known)
 
 
 def _parameters(optimizer: Any) -> Iterator[tuple[str, Any]]:

@@ -66,6 +66,8 @@ def dense(tensor: Any, on_cpu: bool = False) -> Buffer:
         address, room = tensor.data_ptr(), storage.nbytes() - skipped
     except RuntimeError as error:
         raise UnreadableError(f"this {type(tensor).__name__} has no memory of its own") from error
+    if shape and type(shape[0]) is not int:  # Under torch.jit.trace, sizes are tensors.
+        shape = tuple(map(int, shape))
     # Not the tensor alone is held: `tensor.data = ...` would free the storage under us.
     if on_cpu or tensor.is_cpu:
         buffer = Buffer(address, fmt, shape, strides, (tensor, storage), True)
@@ -111,7 +113,7 @@ def parts(tensor: Any) -> list[Any]:
         raise UnreadableError("it is inside a torch.func transform; unscale the transform's result")
     tensor = _unwrap(tensor)
     if tensor.is_nested:
-        return list(tensor.detach().unbind())
+        return list(tensor.detach().unbind()) or [torch.empty(0, dtype=tensor.dtype)]
     if tensor.is_mkldnn:
         raise UnreadableError("its mkldnn layout is opaque; call to_dense() first")
     return [tensor if tensor.layout is torch.strided else _stored_values(tensor)]

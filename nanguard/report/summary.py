@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ..errors import quoted
-from ..formats import FLOAT16_LARGEST
+from ..formats import FLOAT16_OVERFLOW
 from ..measure import Nearby
 from ..protocol import Stats
 from .document import Document, Fields, Line, Row, Table, Tone, as_text
@@ -68,7 +68,7 @@ def too_large(report: Report) -> Mapping[str, Stats]:
     return {
         name: stats
         for name, stats in report.items()
-        if name not in report.bad and _is_float(stats) and largest(stats) > FLOAT16_LARGEST
+        if name not in report.bad and _is_float(stats) and largest(stats) >= FLOAT16_OVERFLOW
     }
 
 

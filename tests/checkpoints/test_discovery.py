@@ -115,3 +115,18 @@ def test_several_paths_in_a_list_or_from_a_glob(tmp_path):
     np.save(paths[1], values(3, (0, NAN)))
     assert list(ng.scan([*paths, paths[1]]).bad) == [paths[1]]
     assert ng.scan(tmp_path.glob("*.npy")) == ng.scan(paths)
+
+
+def test_a_pickle_is_a_weight_file_whatever_its_name(tmp_path):
+    np.save(tmp_path / "good.npy", values(3))
+    state = {"w": torch.tensor(NAN)}
+    torch.save(state, tmp_path / "ckpt.tar", _use_new_zipfile_serialization=False)
+    assert not ng.scan(tmp_path).ok
+
+
+def test_skip_covers_what_is_beneath_a_folder_and_excuses_nothing_else(tmp_path):
+    (tmp_path / "step-1").mkdir()
+    np.save(tmp_path / "step-1/w.npy", values(3, (0, NAN)))
+    np.savez(tmp_path / "text.npz", labels=np.array(["cat"]))
+    assert ng.scan(tmp_path, skip="step-1").ok
+    assert not ng.scan(tmp_path / "text.npz", skip="other").ok

@@ -1,5 +1,6 @@
 import array as stdlib_array
 import ctypes
+import datetime
 
 import numpy as np
 import pandas as pd
@@ -72,11 +73,15 @@ def test_pandas():
             "name": ["a", "b"],
             "kind": pd.Categorical(["x", "y"]),
             "when": pd.to_datetime(["2020-01-01", "2020-01-02"]),
+            "day": [datetime.date(2020, 1, 1), None],
+            "month": pd.period_range("2020-01", periods=2, freq="M"),
+            "band": pd.cut([1, 5], 2),
+            "boxed": pd.Series([1.0, None], dtype=object),
             "age": pd.array([3, None], "Int64"),
             "ratio": [INF, 1.0],
             "count": [1, 2],
         }
     )
     report = ng.scan(frame)
-    assert (list(report), list(report.bad)) == (["age", "ratio", "count"], ["age", "ratio"])
+    assert list(report) == [*report.bad, "count"] == ["boxed", "age", "ratio", "count"]
     assert not report.unread

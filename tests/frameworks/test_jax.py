@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import sparse
 
 import nanguard as ng
 from support import INF, NAN, assert_same_values, assert_stats, unscaled, values
@@ -84,3 +85,14 @@ def test_registered_pytrees_are_nests():
 
     assert list(ng.scan({"box": Box(jnp.array(NAN))}).bad) == ["box.0"]
     assert ng.unscale(Box(jnp.array(4.0)), 2.0)[0].content == 2
+
+
+def test_a_gradient_of_an_integer_passes_through_a_traced_unscale():
+    gradients = jax.grad(lambda a, b: a * b, (0, 1), allow_int=True)(1.0, 4)
+    assert jax.jit(ng.unscale)(gradients, 2.0)[0][0] == 2
+
+
+def test_a_sparse_array_is_its_values():
+    x = sparse.BCOO.fromdense(jnp.array([[4, 0], [0, INF]]))
+    assert list(ng.scan(x).bad) == ["data"]
+    assert ng.unscale(x, 2.0)[0].todense().tolist() == [[2, 0], [0, INF]]

@@ -79,3 +79,7 @@ def test_a_freed_or_lazy_tensor_is_never_clean():
     for x in (freed, lazy):
         with pytest.raises(TypeError, match="no memory"):
             ng.all_finite(x)
+
+
+def test_recurrent_layers_can_be_checked():
+    assert ng.scan([paddle.nn.LSTM(2, 2), paddle.nn.GRU(2, 2)]).ok

@@ -236,3 +236,33 @@ def test_ordinary_tensors_give_no_warning():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert ng.scan(trained()).ok
+
+
+def test_the_packed_weights_of_a_quantized_model_are_seen():
+    model = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(2, 2)))
+    assert ng.all_finite([model, model.state_dict()])
+    model[0].set_weight_bias(model[0].weight(), torch.tensor([NAN, 1]))
+    assert (ng.all_finite(model), ng.all_finite(model.state_dict())) == (False, False)
+
+
+def test_a_view_of_a_parameter_is_a_parameter():
+    with pytest.raises(ValueError, match="parameter"):
+        ng.unscale_(nn.Linear(2, 2).weight.T, 2.0)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_check_reports_under_jit_trace():
+    with pytest.raises(ng.NonFiniteError, match=r"tensor\[1\]"):
+        torch.jit.trace(ng.check, torch.tensor([1, NAN]))
+
+
+def test_an_empty_nested_tensor_is_unscaled():
+    assert not ng.unscale(torch.nested.nested_tensor([]), 2.0)[1]
+
+
+def test_the_cache_in_a_hugging_face_output_is_checked():
+    model = transformers.GPT2Model(transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2))
+    output = ng.check(model(torch.tensor([[1, 2]])))
+    name = list(output)[-1]  # It differs between versions.
+    output[name].layers[0].keys.data[0, 1, 0, 2] = NAN
+    assert list(ng.scan(output).bad) == [f"{name}.layers.0.keys"]

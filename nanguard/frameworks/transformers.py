@@ -1,0 +1,34 @@
+"""The key and value caches in the outputs of Hugging Face models."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from ..errors import UnreadableError
+from ..formats import Format
+from ..views import View
+from .base import Adapter, Destination, Member
+
+
+class TransformersAdapter(Adapter):
+    def owns(self, cls: type) -> bool:
+        return any(base.__module__ == "transformers.cache_utils" for base in cls.__mro__)
+
+    def members(self, obj: Any) -> Iterable[Member]:
+        holders = (sys.modules["torch"].Tensor, list, tuple, dict)
+        return [
+            Member(name, value)
+            for name, value in vars(obj).items()
+            if isinstance(value, holders) or self.owns(type(value))
+        ]
+
+    def view(self, tensor: Any) -> View:
+        raise UnreadableError("it is a cache, not a tensor")
+
+    def allocate(self, tensor: Any, fmt: Format) -> Destination:
+        raise UnreadableError("it is a cache, not a tensor")
+
+
+ADAPTER = TransformersAdapter()
