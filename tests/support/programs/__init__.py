@@ -1,0 +1,60 @@
+"""Small programs with a known verdict, and the judge that compares a finding with it.
+
+Importing `faulty`, `healthy` or `reported` adds that module's programs to `FAULTY` and `HEALTHY`.
+The verdicts are model-labelled.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+Program = Callable[[], object]
+
+
+class Expected(NamedTuple):
+    phases: list[str]
+    op_parts: list[str]
+    cause: str
+    line: int
+
+
+FAULTY: dict[Program, Expected] = {}
+HEALTHY: list[Program] = []
+
+
+def faulty_program(phases: str, op_parts: str, cause: str = "") -> Callable[[Program], Program]:
+    """Register a program; any one of the space-separated phases and op-name parts is right."""
+
+    def register(program: Program) -> Program:
+        lines, first = inspect.getsourcelines(program)
+        line = first + next(i for i, text in enumerate(lines) if "# culprit" in text)
+        FAULTY[program] = Expected(phases.split(), op_parts.split(), cause, line)
+        return program
+
+    return register
+
+
+def healthy_program(program: Program) -> Program:
+    """Register a program on which any finding is a false alarm."""
+    HEALTHY.append(program)
+    return program
+
+
+def judge(program: Program, explain: Callable[[Program], Any]) -> str | None:
+    """Return what is wrong with the verdict on one program, or None."""
+    try:
+        finding = explain(program)
+    except Exception as error:
+        return f"raised {error!r:.150}"
+    expected = FAULTY.get(program)
+    if finding is None:
+        return "missed" if expected else None
+    got = f"{finding.op} ({finding.phase}) at line {finding.line}"
+    if expected is None:
+        return f"false alarm: {got}"
+    right = (
+        (finding.file, finding.line) == (program.__code__.co_filename, expected.line)
+        and finding.phase in expected.phases
+        and any(part in finding.op.lower() for part in expected.op_parts)
+    )
+    return None if right else f"got {got}, expected {expected}"
