@@ -144,12 +144,12 @@ def host_backend() -> Backend:
 def named(name: str, source: str) -> Backend:
     """``source`` says where the name came from."""
     wanted = name.strip().lower()
-    for listing in (lambda: ENTRIES, entries):
-        for entry in listing():
-            if entry.name.lower() == wanted:
-                if (backend := entry.load()) is None:
-                    raise BackendError(f"{source}={name}, but it cannot be loaded: {entry.problem}")
-                return backend
+    built_in = any(entry.name == wanted for entry in ENTRIES)  # Listing plugins takes a while.
+    for entry in ENTRIES if built_in else entries():
+        if entry.name.lower() == wanted:
+            if (backend := entry.load()) is None:
+                raise BackendError(f"{source}={name}, but it cannot be loaded: {entry.problem}")
+            return backend
     raise BackendError(
         f"{source}={name!r} names no installed backend. Install the package that provides it, "
         f"or choose from: {', '.join(dict.fromkeys(entry.name for entry in ENTRIES))}"
