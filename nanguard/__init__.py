@@ -5,21 +5,26 @@ from .errors import NonFiniteError
 from .protocol import Backend, Buffer, Stats
 from .registry import register_backend
 from .report import Report
+from .report.finding import Finding
 from .scaling import unscale, unscale_
+from .tracing import explain, trace
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Backend",
     "Buffer",
+    "Finding",
     "NonFiniteError",
     "Report",
     "Stats",
     "all_finite",
     "check",
+    "explain",
     "register_backend",
     "scan",
     "stats",
+    "trace",
     "unscale",
     "unscale_",
 ]

@@ -13,7 +13,9 @@ from .errors import NonFiniteError
 from .measure import any_nonfinite, measure
 from .protocol import Stats
 from .report import Level, Report, announce, error_message
-from .survey import Skip, Survey
+from .report.finding import Finding
+from .report.log import log
+from .survey import UNNAMED, Skip, Survey
 from .views import View
 
 T = TypeVar("T")
@@ -21,6 +23,9 @@ T = TypeVar("T")
 _shortcuts: dict[type, Callable[[Any], bool | None]] = {}
 _MOST_SHORTCUTS = 1024
 _NO_SKIP = ()
+
+listeners: list[Callable[[dict[str, Any]], Finding | None]] = []
+"""A running trace is given the tensors that fail a check, by name, and says where they went bad."""
 
 
 def all_finite(x: Any) -> bool:
@@ -146,13 +151,22 @@ def check(
     if isinstance(x, Iterator):
         result = []
         x = _keeping(x, result)
-    survey.add_leaves(nest.walk(x), name or "", lenient=False)
+    leaves: list[nest.Leaf] = []
+    survey.add_leaves(
+        _keeping(nest.walk(x), leaves) if listeners else nest.walk(x), name or "", lenient=False
+    )
     if only_bad and survey.is_ok():
         return result
     report = survey.report()
+    named = ((nest.join(name or "", leaf.name) or UNNAMED, leaf.value) for leaf in leaves)
+    failed = {path: tensor for path, tensor in named if path in report.bad}
+    finding = next((found for hear in listeners if (found := hear(failed))), None)
     if chosen is Level.RAISE and not report.ok:
-        raise NonFiniteError(error_message(report, frameworks.rank()), report)
+        message = error_message(report, frameworks.rank()) if finding is None else str(finding)
+        raise NonFiniteError(message, report, finding)
     announce(report, chosen, frameworks.rank())
+    if finding is not None:
+        log(finding.document())
     return result
 
 

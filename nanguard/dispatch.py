@@ -26,7 +26,8 @@ def find_nonfinite(buffers: Sequence[Buffer]) -> bool:
     direct, copied = _route("find_nonfinite", buffers)
     # Every device is started before any is waited for.
     verdicts = [
-        backend.find_nonfinite([buffers[n] for n in own]) for backend, own in direct.items()
+        _given(backend, backend.find_nonfinite([buffers[n] for n in own]))
+        for backend, own in direct.items()
     ]
     return any(verdicts) or any(
         registry.host_backend().find_nonfinite([on_host(buffers[number])]) for number in copied
@@ -44,7 +45,7 @@ def stats(buffers: Sequence[Buffer]) -> list[Tally]:
 
 
 def unscale(jobs: Sequence[Job], scale: float | Buffer) -> Verdict:
-    """A scale may be a buffer only if ``stays_on`` its device."""
+    """A scale may be a buffer only if the jobs ``can_take`` it."""
     direct, copied = _route_jobs(jobs)
     for name, _, target in (jobs[number] for number in copied):
         if target.device != "cpu" and not defines(registry.require(target.device), "from_host"):
@@ -52,7 +53,7 @@ def unscale(jobs: Sequence[Job], scale: float | Buffer) -> Verdict:
                 f"cannot write to {quoted(name)}: the backend for {target.device} has no from_host"
             )
     verdicts = [
-        backend.unscale([jobs[n].source for n in own], [jobs[n].target for n in own], scale)
+        _given(backend, backend.unscale(*_sides(jobs, own), scale))
         for backend, own in direct.items()
     ]
     verdicts += [_unscale_on_host(jobs[number], scale) for number in copied]
@@ -61,9 +62,14 @@ def unscale(jobs: Sequence[Job], scale: float | Buffer) -> Verdict:
     return Deferred(verdicts)
 
 
-def stays_on(device: str, jobs: Sequence[Job]) -> bool:
-    """Whether all of this work is done by kernels on one device."""
-    return all(job.source.device == device for job in jobs) and not _route_jobs(jobs)[1]
+def can_take(scale: Buffer, jobs: Sequence[Job]) -> bool:
+    """Whether all of this work is done by kernels on the scale's device, and none overwrites it."""
+    low, high = scale.bounds()
+    for _, _, target in jobs:
+        start, end = target.bounds()
+        if target.device != scale.device or (start < high and low < end):
+            return False
+    return not _route_jobs(jobs)[1]
 
 
 class Deferred:
@@ -84,8 +90,16 @@ class Deferred:
     def __eq__(self, other: object) -> bool:
         return bool(self) == (bool(other) if isinstance(other, Deferred) else other)
 
-    def __int__(self) -> int:
+    def __hash__(self) -> int:
+        return hash(bool(self))
+
+    def __index__(self) -> int:
         return int(bool(self))
+
+    def __add__(self, other: float) -> float:
+        return bool(self) + other
+
+    __radd__ = __add__
 
     def __repr__(self) -> str:
         return repr(bool(self))
@@ -135,6 +149,16 @@ class Watch:
     def may_have_overflowed(self) -> bool:
         """Without a flag, there is no telling."""
         return self._backend is None or bool(self._backend.read_overflow())
+
+
+def _given(backend: Backend, verdict: Verdict | None) -> Verdict:
+    if verdict is None:  # It would read as clean.
+        raise BackendError(f"the {backend.name} backend returned None, not whether it found any")
+    return verdict
+
+
+def _sides(jobs: Sequence[Job], numbers: list[int]) -> tuple[list[Buffer], list[Buffer]]:
+    return [jobs[n].source for n in numbers], [jobs[n].target for n in numbers]
 
 
 def _route(operation: str, buffers: Sequence[Buffer]) -> tuple[dict[Backend, list[int]], list[int]]:

@@ -8,14 +8,17 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from .report import Report
+    from .report.finding import Finding
 
 
 class NonFiniteError(ValueError, FloatingPointError):
-    """NaN or Inf was found. ``report`` says where."""
+    """NaN or Inf was found. ``report`` says where and, under a trace, ``finding`` says why."""
 
     # Everything after the message is optional, because pickle and torch's data loader both
     # rebuild an exception from its message alone.
-    def __init__(self, message: str, report: Report | None = None, finding: object = None) -> None:
+    def __init__(
+        self, message: str, report: Report | None = None, finding: Finding | None = None
+    ) -> None:
         super().__init__(message)
         self.report = report
         self.finding = finding

@@ -55,7 +55,7 @@ def join(prefix: str, key: object) -> str:
     return f"{prefix}.{key}" if prefix and key != "" else prefix or str(key)
 
 
-def walk(x: Any, *, gradients: bool = False) -> Iterator[Leaf]:
+def walk(x: Any, *, gradients: bool = False, enter_iterators: bool = True) -> Iterator[Leaf]:
     """Every leaf, depth first. With ``gradients``, a model or optimizer stands for those."""
     _require_content(x)
     # Each level holds its container, so that no other object can take its id.
@@ -73,7 +73,9 @@ def walk(x: Any, *, gradients: bool = False) -> Iterator[Leaf]:
             role = child[2] if len(child) > 2 else inherited
             if id(value) in depth_of:
                 cyclic.update((id(level[0]), level[0]) for level in levels[depth_of[id(value)] :])
-            if cyclic and id(value) in cyclic:
+            if (cyclic and id(value) in cyclic) or (
+                not enter_iterators and isinstance(value, Iterator)
+            ):
                 continue
             kind = _classify(value, path, gradients)
             if isinstance(kind, Node):
@@ -93,7 +95,7 @@ def walk(x: Any, *, gradients: bool = False) -> Iterator[Leaf]:
         else:
             levels.pop()
             depth_of.pop(id(container), None)
-    for string in strings or ():
+    for string in strings or () if enter_iterators else ():
         if os.path.lexists(string):
             raise TypeError(
                 f"expected tensors, and found only strings such as the path {string!r}; "

@@ -204,6 +204,12 @@ def using(backend: Backend) -> Iterator[None]:
         _forget_choices()
 
 
+def any_loaded(test: Callable[[Backend], bool]) -> bool:
+    """Whether a backend that is, or may come to be, in use passes a test. It loads the plugins."""
+    plugins = [entry.load() for entry in entries() if not entry.built_in]
+    return any(b and b is backend_for(b.device) and test(b) for b in (*_forced, *plugins))
+
+
 def _forget_choices() -> None:
     _chosen.clear()
     _owner_of.cache_clear()

@@ -19,7 +19,7 @@ from .report.summary import MOST_NEARBY
 from .views import View
 
 Skip = str | Iterable[str]
-_UNNAMED = "tensor"
+UNNAMED = "tensor"
 
 
 def skipper(skip: Skip) -> Callable[[str], object] | None:
@@ -61,7 +61,7 @@ class Survey:
     def add_leaves(self, leaves: Iterable[Leaf], prefix: str = "", *, lenient: bool) -> None:
         """With ``lenient``, what cannot be read is listed instead of raised."""
         for leaf in leaves:
-            name = join(prefix, leaf.name) or _UNNAMED
+            name = join(prefix, leaf.name) or UNNAMED
             if self._skips(name, leaf.name):
                 continue
             try:

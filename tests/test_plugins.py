@@ -141,9 +141,21 @@ class TestsTheInput(ReferenceBackend):
         return found
 
 
+class SwapsSigns(ReferenceBackend):
+    def stats(self, buffers):
+        return [t._replace(pos_inf=t.neg_inf, neg_inf=t.pos_inf) for t in super().stats(buffers)]
+
+
+class ForgetsToReturn(ReferenceBackend):
+    def find_nonfinite(self, buffers):
+        super().find_nonfinite(buffers)
+
+
 @pytest.mark.parametrize(
     ("backend", "case"),
     [
+        (SwapsSigns, "neg_inf is"),
+        (ForgetsToReturn, "returned None"),
         (MissesTheLast, "the_first_and_last_elements_are_seen"),
         (SumsInFloat16, "sums_neither_stall_nor_overflow"),
         (TestsTheInput, "an_overflow_made_by_unscaling_is_found"),

@@ -115,6 +115,9 @@ class CudaBackend(Backend):
             try:
                 wrong = selfcheck.problem(self, fmt, upload)
                 problem = wrong and f"failed their self-check: {wrong}"
+            except MemoryError:  # Perhaps only for now, so it is not remembered.
+                warn(f"{device} has no free memory for the self-check, so a tensor is copied")
+                return "out of memory"
             except Exception as error:
                 problem = f"could not be compiled or run: {type(error).__name__}: {error}"
             if problem and not any(self._problems.values()):

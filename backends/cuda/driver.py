@@ -118,8 +118,14 @@ class Driver:
         self._copy(device, buffer.stream, buffer.bounds()[0], copy.ctypes.data, copy.nbytes)
 
     def empty(self, device: int, stream: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
-        with self._cuda.Device(device), self._stream(stream):
-            return self._cupy.empty(shape, dtype)
+        with self._cuda.Device(device):
+            # Not `with stream`, which on leaving forgets a stream that the user set by `use()`.
+            before = self._cuda.get_current_stream()
+            self._stream(stream).use()
+            try:
+                return self._cupy.empty(shape, dtype)
+            finally:
+                before.use()
 
     def current_stream(self) -> int:
         return int(self._cuda.get_current_stream().ptr)

@@ -11,10 +11,10 @@ from typing import Any
 
 from .. import __version__
 from ..errors import BackendError, printable
-from . import backends, demo, scan
+from . import backends, demo, run, scan
 from .status import INTERRUPTED, UNCHECKED
 
-_COMMANDS = {"demo": demo, "scan": scan, "backends": backends}
+_COMMANDS = {"demo": demo, "scan": scan, "run": run, "backends": backends}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -33,7 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
+            if arguments.command != "run":  # A script's warnings are its own.
+                warnings.showwarning = _show_warning
             status: int = _COMMANDS[arguments.command].run(arguments)
         sys.stdout.flush()
         return status

@@ -19,6 +19,7 @@ from ..errors import NonFiniteError
 from ..report import Report
 from ..report.document import Row, Table, show
 from ..scaling import unscale
+from ..tracing import explain
 from .status import CLEAN, UNCHECKED
 
 Array = NDArray[Any]
@@ -61,19 +62,24 @@ def _train_in_float16() -> bool:
     momentum = {name: np.zeros_like(value) for name, value in weights.items()}
     for step in range(1, _STEPS + 1):
         scale = _FIRST_SCALE * 2 ** (step // _DOUBLE_EVERY)
-        loss, gradients = _loss_and_gradients(weights, *_batch(random), scale)
+        arguments = dict(weights), *_batch(random), scale
+        loss, gradients = _loss_and_gradients(*arguments)
         for name, gradient in gradients.items():
             momentum[name] = np.float16(_MOMENTUM) * momentum[name] + gradient * np.float16(
                 1 / scale
             )
-            weights[name] -= np.float16(_LEARNING_RATE) * momentum[name]
+            weights[name] = weights[name] - np.float16(_LEARNING_RATE) * momentum[name]
         try:
             check({"grad": gradients, "weights": weights}, level="raise")
         except NonFiniteError as error:
             _say(f"Step {step} (loss {loss:.4f}, scale {scale:.0f}) raises NonFiniteError:")
             cast(Report, error.report).print()
             print()
-            return True
+            _say("nanguard.explain runs that step again, and names the operation:")
+            if finding := explain(_loss_and_gradients, *arguments, level="raise"):
+                finding.print()
+                print()
+            return finding is not None
     _say("It did not overflow.")
     return False
 

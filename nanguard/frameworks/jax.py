@@ -55,7 +55,8 @@ class JaxAdapter(Adapter):
         if _in_place(tensor):
             # No one else has seen this array, so writing to it breaks no promise of JAX's.
             placement = tensor.sharding if tensor.committed else None
-            result = jnp.zeros(tensor.shape, fmt.dtype, device=placement)
+            with jax.ensure_compile_time_eval():
+                result = jnp.zeros(tensor.shape, fmt.dtype, device=placement)
             buffers = [buffer._replace(writable=True) for buffer in _shards(result)]
             return Destination(buffers, lambda: result, must_wait=True)
         size = tensor.size * fmt.size

@@ -63,7 +63,11 @@ class PaddleAdapter(Adapter):
 
     def allocate(self, tensor: Any, fmt: Format) -> Destination:
         values = _values(tensor)
-        memory = paddle.empty(values.shape, fmt.name, device=values.place)
+        memory = paddle.empty(
+            values.shape,
+            fmt.name,
+            device=str(values.place).removeprefix("Place(").removesuffix(")"),
+        )
         destination = self.overwrite(memory)
         return destination._replace(finish=lambda: _with_values(tensor, destination.finish()))
 
@@ -80,7 +84,7 @@ class PaddleAdapter(Adapter):
         if isinstance(obj, paddle.Tensor):
             return None
         is_model = isinstance(obj, paddle.nn.Layer)
-        return gradient_members(obj.named_parameters() if is_model else _parameters(obj))
+        return gradient_members(obj.named_parameters() if is_model else optimizer_parameters(obj))
 
     def is_parameter(self, tensor: Any) -> bool:
         # A gradient is also a leaf whose stop_gradient is false, so only the class can tell.
@@ -98,7 +102,7 @@ def _is_placeholder(buffer: Any) -> bool:
     return bool(buffer.dtype == paddle.uint8 and not buffer._is_initialized())
 
 
-def _parameters(optimizer: Any) -> Iterator[tuple[str, Any]]:
+def optimizer_parameters(optimizer: Any) -> Iterator[tuple[str, Any]]:
     for entry in optimizer._parameter_list or ():
         for parameter in entry["params"] if isinstance(entry, dict) else [entry]:
             yield parameter.name, parameter
@@ -139,7 +143,8 @@ def _dense(values: Any) -> Buffer:
         return Buffer(0, fmt, shape, (0,) * len(shape), values, True)
     buffer = Buffer(values.data_ptr(), fmt, shape, strides, values, True, _device(values))
     if buffer.device.startswith("cuda"):
-        stream = paddle.device.current_stream(values.place).stream_base.raw_stream
+        place = paddle.CUDAPlace(values.place.gpu_device_id())  # A tensor's own is refused.
+        stream = paddle.device.current_stream(place).stream_base.raw_stream
         buffer = buffer._replace(stream=stream)
     start = buffer.address - values.offset
     low, high = buffer.bounds()

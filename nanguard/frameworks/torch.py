@@ -71,7 +71,7 @@ class TorchAdapter(Adapter):
             return None
         if isinstance(obj, torch.nn.Module):
             return [*model_members(obj.named_parameters(), obj.named_buffers()), *_packed(obj)]
-        names = {id(parameter): name for name, parameter in _parameters(obj)}
+        names = {id(parameter): name for name, parameter in optimizer_parameters(obj)}
         return [
             Member(f"state.{names.get(id(key), key if isinstance(key, str) else number)}", state)
             for number, (key, state) in enumerate(obj.state.items())
@@ -81,7 +81,7 @@ class TorchAdapter(Adapter):
         if isinstance(obj, (torch.Tensor, *_LABELS)):
             return None
         is_model = isinstance(obj, torch.nn.Module)
-        return gradient_members(obj.named_parameters() if is_model else _parameters(obj))
+        return gradient_members(obj.named_parameters() if is_model else optimizer_parameters(obj))
 
     def is_parameter(self, tensor: Any) -> bool:
         if isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter):
@@ -138,7 +138,7 @@ def _packed(model: Any) -> Iterator[Member]:
         yield from (Member(*item) for item in state.items() if id(item[1]) not in known)
 
 
-def _parameters(optimizer: Any) -> Iterator[tuple[str, Any]]:
+def optimizer_parameters(optimizer: Any) -> Iterator[tuple[str, Any]]:
     """Named as the optimizer knows them, or else numbered as in its ``state_dict``."""
     number = 0
     for group in optimizer.param_groups:

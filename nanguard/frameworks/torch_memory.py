@@ -107,6 +107,17 @@ def _unwrap(tensor: Any) -> Any:
     return tensor
 
 
+def holder(tensor: Any) -> Any:
+    """The one dense tensor that holds the values, if there is such a tensor."""
+    tensor = tensor if plain(tensor) else _unwrap(tensor)
+    if tensor.is_nested:
+        return (
+            tensor.values() if tensor.layout is torch.jagged or tensor.is_contiguous() else tensor
+        )
+    is_sparse = tensor.layout is not torch.strided and not tensor.is_mkldnn
+    return _stored_values(tensor) if is_sparse else tensor
+
+
 def parts(tensor: Any) -> list[Any]:
     """The dense tensors that hold the values, for unscaling."""
     if torch._C._functorch.is_functorch_wrapped_tensor(tensor):

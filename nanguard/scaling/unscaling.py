@@ -89,7 +89,7 @@ class _Batch:
 
     def run(self, *, reads_matter: bool) -> tuple[list[Any], Verdict]:
         jobs, scale = distinct(self._jobs, reads_matter=reads_matter), self.scale
-        if isinstance(scale, Buffer) and not dispatch.stays_on(scale.device, jobs):
+        if isinstance(scale, Buffer) and not dispatch.can_take(scale, jobs):
             scale = scale_value(scale)
             for name, source, _ in jobs:
                 result_format(name, source.format, None, scale)

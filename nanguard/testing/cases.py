@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from .. import checks, dispatch
 from ..formats import BY_DTYPE, FORMATS
+from ..protocol import defines
 from ..scaling import unscale, unscale_
 from .expected import as_float64, assert_same_values, assert_stats, require, unscaled
 from .subject import Subject
@@ -40,6 +41,17 @@ def copies_keep_their_values(subject: Subject) -> None:
     for dtype in subject.dtypes(_WIDTHS):
         values = _normal((3, 5), dtype)
         assert_same_values(subject.get(subject.put(values)), values)
+
+
+@_case
+def the_kernels_are_in_use(subject: Subject) -> None:
+    """Or every other case would pass on host copies."""
+    backend = subject.backend
+    if not any(defines(backend, name) for name in ("find_nonfinite", "stats", "unscale")):
+        raise SkipTest("the backend has no kernels")
+    arrays = [subject.put(np.ones(4096, dtype)) for dtype in subject.dtypes(_COMMON)]
+    accepted = [backend.accepts(subject.buffer(array)) for array in arrays]
+    require(any(accepted), "it accepts no plain array of floats, so its kernels never run")
 
 
 @_case

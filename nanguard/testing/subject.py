@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from .. import checks, dispatch, nest
 from ..formats import FORMATS
+from ..measure import measure
 from ..protocol import Backend, Buffer, defines
 from ..scaling import unscale, unscale_
 from .expected import as_float64, assert_same_values, assert_stats, require, unscaled
@@ -61,7 +62,10 @@ class Subject(NamedTuple):
         verdict = checks.all_finite([array])
         require(verdict == finite, f"all_finite is {verdict} for {values.dtype.name} with {what}")
         try:
-            assert_stats(checks.stats(array), values)
+            ((stats, tally, _),) = measure([self.buffer(array)])
+            assert_stats(stats, values)
+            negative = int(np.isneginf(as_float64(values)).sum())
+            require(tally.neg_inf == negative, f"neg_inf is {tally.neg_inf}, not {negative}")
         except AssertionError as failure:
             raise AssertionError(f"{failure}, with {what}") from None
 

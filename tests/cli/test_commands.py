@@ -82,6 +82,8 @@ def test_the_demo_overflows_and_then_survives_with_numpy_alone():
     first, second = run_python(NO_FRAMEWORKS + code).stdout.split("\n2. ")
     assert "NonFiniteError" in first
     assert "first bad" in first
+    assert "Inf from matmul" in first
+    assert "the largest float16 is 65504" in first
     rows = [line.split() for line in second.splitlines() if line.strip()[:1].isdigit()]
     assert float(rows[-1][1]) < float(rows[0][1]) / 50
     assert int(rows[-1][3]) > 0

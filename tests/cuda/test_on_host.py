@@ -156,6 +156,33 @@ def test_kernels_that_do_not_compile_give_way_to_a_host_copy(gpu, monkeypatch):
 
     monkeypatch.setattr("cupy.RawKernel", refuse)
     assert_falls_back_with_one_warning(gpu, "unsupported architecture")
+    with pytest.raises(AssertionError, match="never run"):
+        testing.check_backend(gpu.backend, "the_kernels_are_in_use")
+
+
+def test_a_lack_of_memory_is_not_held_against_the_kernels(gpu, monkeypatch):
+    def full(*_):
+        raise MemoryError
+
+    x = gpu.array([NAN])
+    with monkeypatch.context() as patch:
+        patch.setattr("cupy.empty", full)
+        with pytest.warns(RuntimeWarning, match="no free memory"):
+            assert not ng.all_finite(x)
+    assert not ng.all_finite(x)
+    assert gpu.launches
+
+
+def test_a_scale_inside_a_target_is_read_before_it_is_overwritten(gpu):
+    x = gpu.array(np.full(100_000, 2, np.float32))
+    skipped = 0 + ng.unscale_(x, x[-1:])
+    assert (skipped, set(x.get().tolist())) == (0, {1})
+
+
+def test_the_users_current_stream_is_left_as_it_was(gpu):
+    gpu.stream = 5
+    ng.unscale(gpu.array([1.0], stream=7), 2.0)
+    assert gpu.stream == 5
 
 
 def test_kernels_that_miss_the_last_element_fail_their_self_check(gpu, build_for_host):

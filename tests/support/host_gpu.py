@@ -102,15 +102,12 @@ class Device(contextlib.AbstractContextManager):
         self.gpu.device = self.before
 
 
-class Stream(contextlib.AbstractContextManager):
+class Stream:
     def __init__(self, gpu, ptr):
         self.gpu, self.ptr = gpu, ptr
 
-    def __enter__(self):
-        self.before, self.gpu.stream = self.gpu.stream, self.ptr
-
-    def __exit__(self, *_):
-        self.gpu.stream = self.before
+    def use(self):
+        self.gpu.stream = self.ptr
 
     def record(self, event):
         event.key = self.gpu.device, self.ptr

@@ -33,14 +33,16 @@ class OpenCLBackend(Backend):
         memory = array.base_data
         if memory is not None and not isinstance(memory, cl.MemoryObjectHolder):
             raise TypeError("it is in shared virtual memory, which this backend does not take")
+        parent = memory and (memory.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT) or memory)
         return Buffer.on_device(
             array,
             "opencl",
             array.dtype,
             array.shape,
             strides=array.strides,
-            address=array.offset,
-            handle=None if memory is None else memory.int_ptr,
+            address=_origin(memory) + array.offset,
+            handle=parent and parent.int_ptr,
+            writable=not (memory and memory.flags & cl.mem_flags.READ_ONLY),
         )
 
     def from_numpy(self, values: NDArray[Any]) -> Any:
@@ -57,7 +59,9 @@ class OpenCLBackend(Backend):
         buffer.view_of(copy)[...] = values
         if copy.size:
             memory = buffer.owner.base_data
-            cl.enqueue_copy(_queue(buffer), memory, copy, dst_offset=buffer.bounds()[0])
+            cl.enqueue_copy(
+                _queue(buffer), memory, copy, dst_offset=buffer.bounds()[0] - _origin(memory)
+            )
 
     def accepts(self, buffer: Buffer) -> bool:
         dense = buffer.numel and buffer.owner.flags.c_contiguous and not buffer.swapped
@@ -125,7 +129,12 @@ def _queue(buffer: Buffer) -> Any:
 
 
 def _place(buffer: Buffer) -> tuple[Any, np.int64]:
-    return buffer.owner.base_data, np.int64(buffer.address // buffer.format.size)
+    return buffer.owner.base_data, np.int64(buffer.owner.offset // buffer.format.size)
+
+
+def _origin(memory: Any) -> int:
+    """Where a sub-buffer starts in its parent. Addresses count from there, so overlaps show."""
+    return int(memory.get_info(cl.mem_info.OFFSET)) if memory else 0
 
 
 @functools.lru_cache(maxsize=32)
@@ -140,6 +149,10 @@ def _download(buffer: Buffer) -> NDArray[np.uint8]:
     copy, array = np.empty(high - low, np.uint8), buffer.owner
     if copy.size:
         cl.enqueue_copy(
-            _queue(buffer), copy, array.base_data, src_offset=low, wait_for=array.events
+            _queue(buffer),
+            copy,
+            array.base_data,
+            src_offset=low - _origin(array.base_data),
+            wait_for=array.events,
         )
     return copy

@@ -1,0 +1,37 @@
+"""A training step under ``trace``, against the plain step and torch's ``detect_anomaly``."""
+
+from __future__ import annotations
+
+import warnings
+
+import torch
+from harness import print_table, take_turns, verdict
+from training import MID_SIZED, TINY, Run, Size
+
+import nanguard as ng
+
+
+def run() -> None:
+    rows = [_row(TINY, None), _row(MID_SIZED, 1.25)]
+    headers = "model", "plain, ms", "trace / plain", "detect_anomaly / plain", "target", ""
+    print_table("A GPT-2 training step under trace", headers, rows)
+
+
+def _row(size: Size, most: float | None) -> tuple[str, ...]:
+    training = Run(size)
+
+    # Entering and leaving are timed too, once for every step.
+    def traced() -> None:
+        with ng.trace(training.model):
+            training.step()
+
+    def with_anomaly_mode() -> None:
+        with warnings.catch_warnings(action="ignore"), torch.autograd.detect_anomaly():
+            training.step()
+
+    contenders = {"plain": training.step, "trace": traced, "anomaly": with_anomaly_mode}
+    seconds = take_turns(contenders, rounds=15, budget=40)
+    ours, theirs = (seconds[name] / seconds["plain"] for name in ("trace", "anomaly"))
+    target = "below detect_anomaly" + (f", and ≤ {most}" if most else "")
+    met = verdict(ours < theirs and ours <= (most or ours))
+    return str(size), f"{1e3 * seconds['plain']:.1f}", f"{ours:.2f}", f"{theirs:.2f}", target, met

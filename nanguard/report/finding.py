@@ -1,0 +1,171 @@
+"""The explanation of a NaN or an Inf."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import NoneType
+from typing import IO, Any
+
+from ..protocol import Stats
+from . import document, storage
+from .document import Document, Fields, Line
+from .summary import stats_row, stats_table
+
+VERSION = 1
+
+_PHASES = {
+    "input": "the input of",
+    "forward": "the forward pass of",
+    "backward": "the backward pass of",
+    "optimizer": "the optimizer at",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """One thing that happened to a bad value."""
+
+    what: str
+    op: str
+    phase: str
+    module: str | None
+    file: str | None
+    line: int | None
+    step: int
+
+    def where(self) -> str:
+        parts = [f"{short_path(self.file)}:{self.line}"] if self.file else []
+        return " in ".join([*parts, *filter(None, [self.module])])
+
+    def __str__(self) -> str:
+        return f"{self.what} ({self.where()})" if self.where() else self.what
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Finding:
+    """Which operation made the first bad value, where, and why.
+
+    ``file`` and ``line`` are in the user's own code; for a backward op they are those of its
+    forward call. ``chain`` runs from the origin to the harm. ``candidates`` are other origins
+    that may also be to blame.
+    """
+
+    op: str
+    phase: str
+    module: str | None
+    file: str | None
+    line: int | None
+    cause: str
+    hint: str
+    step: int
+    rank: int | None
+    kind: str
+    """``"NaN"``, ``"Inf"`` or ``"-Inf"``: what the operation made."""
+    inputs: tuple[Stats, ...]
+    output: Stats | None
+    chain: tuple[Event, ...] = ()
+    candidates: tuple[Event, ...] = ()
+    values: str = ""
+    """The operands and the result at the first bad position."""
+    source: str = ""
+    inside: str = ""
+    """Where the operation ran, if that is not the line given."""
+
+    def origin(self) -> Event:
+        """The event in ``chain`` that this finding blames."""
+        mine = self.op, self.phase, self.file, self.line
+        same = [
+            e
+            for e in self.chain
+            if (e.op, e.phase, e.file, e.line) == mine and e.what.startswith(self.kind)
+        ]
+        return (
+            same[0]
+            if same
+            else Event(self.kind, self.op, self.phase, self.module, self.file, self.line, self.step)
+        )
+
+    def to_json(self) -> str:
+        """Strict JSON, with a version."""
+        return json.dumps(self.to_data(), allow_nan=False)
+
+    def to_data(self) -> dict[str, Any]:
+        return {"version": VERSION, **dataclasses.asdict(self)}
+
+    @classmethod
+    def from_json(cls, text: str | bytes | Mapping[str, Any]) -> Finding:
+        data = storage.parse(text, "finding", VERSION)
+        try:
+            output = storage.field(data, "output", dict, NoneType)
+            return cls(
+                **_plain_fields(cls, data),
+                inputs=tuple(map(storage.stats_from_data, storage.field(data, "inputs", list))),
+                output=None if output is None else storage.stats_from_data(output),
+                chain=_events(data, "chain"),
+                candidates=_events(data, "candidates"),
+            )
+        except ValueError as error:
+            raise ValueError(f"this is not a nanguard finding: {error}") from None
+
+    def print(self, *, file: IO[str] | None = None) -> None:
+        document.show(self.document(), file)
+
+    def __repr__(self) -> str:
+        return document.as_text(self.document())
+
+    def _repr_html_(self) -> str:
+        return document.as_html(self.document())
+
+    def document(self) -> Document:
+        rank = "" if self.rank is None else f" on rank {self.rank}"
+        when = f"{_PHASES.get(self.phase, self.phase)} step {self.step}{rank}"
+        source = "" if self.op == self.phase == "input" else f" from {self.op},"
+        blocks: Document = [Line(f"{self.kind}{source} in {when}", "bad")]
+
+        origin = self.origin()
+        where, at = origin.where(), self.chain.index(origin) if origin in self.chain else 0
+        story = ("before", self.chain[:at]), ("then", self.chain[at + 1 :])
+        facts = [("at", where), ("", self.source), ("inside", self.inside), ("cause", self.cause)]
+        facts.append(("values", self.values))
+        for label, events in (*story, ("or from", self.candidates)):
+            facts += [("" if number else label, str(each)) for number, each in enumerate(events)]
+        facts.append(("try", self.hint))
+        blocks.append(Fields([fact for fact in facts if fact[1]]))
+
+        numbered = len(self.inputs) > 1
+        rows = [
+            stats_row(f"input {number}" if numbered else "input", stats)
+            for number, stats in enumerate(self.inputs[:6])
+        ]
+        rows += [stats_row("output", self.output, "bad")] if self.output else []
+        return [*blocks, stats_table(rows)] if rows else blocks
+
+
+_PLAIN_TYPES = {
+    "str": (str,),
+    "int": (int,),
+    "str | None": (str, NoneType),
+    "int | None": (int, NoneType),
+}
+
+
+def _plain_fields(cls: Any, data: Any) -> dict[str, Any]:
+    fields = [field for field in dataclasses.fields(cls) if field.type in _PLAIN_TYPES]
+    return {f.name: storage.field(data, f.name, *_PLAIN_TYPES[str(f.type)]) for f in fields}
+
+
+def _events(data: Any, key: str) -> tuple[Event, ...]:
+    return tuple(Event(**_plain_fields(Event, each)) for each in storage.field(data, key, list))
+
+
+def short_path(path: str) -> str:
+    """Relative to the working folder if it is beneath that, and to the library's if it is one's."""
+    try:
+        here = os.path.join(os.getcwd(), "")
+    except OSError:
+        return path
+    return path.rpartition(f"-packages{os.sep}")[2].removeprefix(here)

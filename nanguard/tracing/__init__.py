@@ -1,0 +1,121 @@
+"""``explain`` and ``trace``: which operation made the first bad value, on which line, and why."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from ..errors import NonFiniteError
+from ..report import Level
+from ..report.finding import Finding
+
+if TYPE_CHECKING:
+    from .session import Session
+
+Names = str | Iterable[str] | None
+
+
+class Trace:
+    """What ``trace`` returns. After the block, ``finding`` is the first one, or ``None``."""
+
+    def __init__(self, model: Any, options: dict[str, Any]) -> None:
+        from .options import Options
+
+        if model is not None and not hasattr(model, "named_parameters"):
+            raise TypeError(
+                f"model must be a torch or Paddle model, not {type(model).__name__}; "
+                "to trace a function, use nanguard.explain(fn, *args)"
+            )
+        self._model, self._options = model, Options.parse(**options)
+        self._session: Session | None = None
+        self._context: contextlib.AbstractContextManager[None] | None = None
+
+    @property
+    def finding(self) -> Finding | None:
+        return self._session.harm.finding if self._session and self._session.harm else None
+
+    def __enter__(self) -> Trace:
+        if self._context is not None:
+            raise RuntimeError("this trace is running already")
+        context = self._running()
+        context.__enter__()
+        self._context = context
+        return self
+
+    def __exit__(self, *exception: Any) -> bool | None:
+        context, self._context = self._context, None
+        return context.__exit__(*exception) if context else None
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        from .attach import attached
+        from .session import Session
+
+        session = self._session = Session(self._model, self._options)
+        raises = self._options.level is Level.RAISE
+        with contextlib.closing(session), attached(session):
+            try:
+                yield
+            except NonFiniteError as error:
+                session.adopt(error)
+                raise
+            except SystemExit as leaving:
+                if not leaving.code:
+                    session.finish()
+                raise
+            except Exception as error:
+                if (harm := session.crashes.harm_behind(error)) is not None:
+                    session.note(harm)
+                    if raises:
+                        raise harm.error() from error
+                raise
+            session.finish()
+
+
+def trace(
+    model: Any = None,
+    *,
+    level: str | int | None = None,
+    stop_at_first: bool | None = None,
+    only_ops: Names = None,
+    skip_ops: Names = None,
+    skip_phases: Names = None,
+    skip_tensors: Names = None,
+    steps: int | str | Iterable[int] | None = None,
+    log: str | os.PathLike[str] | None = None,
+) -> Trace:
+    """Check every op in a ``with`` block, and raise ``NonFiniteError`` when a bad value does harm.
+
+    The error's ``finding`` names the culprit. ``model`` gives modules and parameters their names.
+    An option left as ``None`` is taken from its ``NANGUARD_*`` environment variable.
+    """
+    options = dict(locals())
+    return Trace(options.pop("model"), options)
+
+
+def explain(fn: Callable[..., Any], *args: Any, **options: Any) -> Finding | None:
+    """Run ``fn(*args)`` under ``trace(**options)``, and return the culprit, or ``None``.
+
+    A bad value in what ``fn`` returns counts as harm. An unrelated exception passes through.
+    """
+    if not callable(fn):
+        raise TypeError(f"explain takes a function to run, not {type(fn).__name__}")
+    owners = (options.pop("model", None), fn, getattr(fn, "__self__", None), *args)
+    model = (
+        owners[0]
+        if owners[0] is not None
+        else next((x for x in owners if hasattr(type(x), "named_parameters")), None)
+    )
+    running = Trace(model, options)
+    try:
+        with running:
+            result = fn(*args)
+            if running._session is not None:
+                running._session.returned(result)
+    except Exception as error:
+        session = running._session
+        if session is None or not session.crashes.accounts_for(error):
+            raise
+    return running.finding

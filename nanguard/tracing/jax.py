@@ -1,0 +1,248 @@
+"""The JAX tracer: the bottom of JAX's stack of interpreters, where primitives are run.
+
+Every call runs compiled, as it would have, and its results are the ones that the program gets.
+Only a call with a bad result is run again in steps.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax._src import core, source_info_util
+
+from .. import nest
+from ..protocol import Buffer
+from . import causes, jax_replay, jax_sites, opnames, patches, places
+from .jax_sites import Scope
+from .ledger import Mark, kinds_of
+from .operands import Kinds, Operand, Storage
+from .ops import Op
+from .session import Session, Tracer
+from .training import is_bad
+
+_ENTRIES = ("convert_element_type", "stage", "device_put", "copy")
+_POINTWISE = {
+    *("add", "sub", "mul", "div", "pow", "rem", "cast", "select_n", "square", "atan2"),
+    *("exp", "exp2", "expm1", "log", "log1p", "sqrt", "rsqrt", "sinh", "cosh", "erf_inv"),
+    *("acos", "asin", "acosh", "atanh", "sin", "cos", "tan"),
+}
+
+
+class JaxTracer(Tracer):
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self._calls = jax_sites.Calls()
+        self.always_replays = session.wants_every_op or session.options.stop_at_first
+
+    @contextlib.contextmanager
+    def running(self, *, first: bool) -> Iterator[None]:
+        with _hooks(), contextlib.ExitStack() as stack:
+            if isinstance(core.trace_ctx.trace, core.EvalTrace):  # Not inside a transformation.
+                stack.enter_context(core.set_current_trace(_Trace(self)))
+            yield
+
+    def operand(self, tensor: Any) -> Operand | None:
+        if not isinstance(tensor, jax.Array):
+            return None
+        try:
+            view = nest.single(tensor).view()
+        except TypeError:
+            return None
+        size = view.numel * view.format.size if isinstance(view, Buffer) else 0
+        return Operand(view, Storage(id(tensor), getattr(view, "address", 0), size, tensor))
+
+    def looking(self, name: str) -> Op:
+        return Op(self.session, name, lambda: (places.here(name), "forward"))
+
+    def any_bad(self, values: Sequence[Any]) -> bool:
+        return any(_is_float(value) and is_bad(value) for value in values)
+
+    def run(self, primitive: Any, args: Sequence[Any], params: dict[str, Any]) -> Any:
+        if any(params.get("donated_invars", ())):  # A replay needs them.
+            params = {**params, "donated_invars": (False,) * len(args)}
+        name = params["name"] if primitive.name == "jit" else primitive.name
+        source = source_info_util.current()
+        self._calls.note(name, source)
+        scope = functools.cache(lambda: self._calls.scope(primitive.name, name, source))
+
+        def compiled(*values: Any) -> Any:
+            return core.eval_trace.process_primitive(primitive, values, params)
+
+        replay = jax_replay.replay_of(self, primitive, args, params)
+        if replay is None:
+            return self.apply(primitive, compiled, args, params, scope, outermost=True)
+        results = compiled(*args)
+        self._note_epsilon(args, results)
+        if self.always_replays or self.any_bad(results) or jax_replay.decides(params):
+            self._take_over(results, replay(scope()), self._op(name, None, args, scope))
+        return results
+
+    def apply(
+        self,
+        primitive: Any,
+        run: Callable[..., Any],
+        args: Sequence[Any],
+        params: dict[str, Any],
+        scope: Callable[[], Scope],
+        *,
+        outermost: bool = False,
+    ) -> Any:
+        """Runs one primitive, and tells the session if it should know."""
+        session, name = self.session, primitive.name
+        if jax_replay.is_decider(primitive) and is_bad(args[0]):
+            op, what = self._op(name, None, args, scope), f"decided the result of {name}"
+            session.report(session.assess_operand(op.inputs[0], op, "input", what, Kinds.NAN))
+        result = run(*args)
+        results = result if primitive.multiple_results else [result]
+        self._note_epsilon(args, results)
+        if session.wants_every_op or self.any_bad(results):
+            has_effects = "callback" in name or jax_replay.holds_effects(params)
+            op = self._op(name, None if has_effects else run, args, scope)
+            op.enters = (
+                outermost
+                and name in _ENTRIES
+                and isinstance(_host(args[0]), np.ndarray)
+                and np.ndim(args[0]) > 0
+            )
+            if op.enters:
+                op = Op(
+                    session,
+                    "input",
+                    lambda: (scope().site._replace(op="input"), "input"),
+                    enters=True,
+                )
+            elif "y" in params and name == "integer_pow":
+                op.read_inputs = lambda: [*self._operands(args), Operand.of_number(params["y"])]
+                op.probe = None
+            session.saw(op, self._outputs(results))
+        return result
+
+    def step(self, name: str, run: Callable[..., Any], args: Sequence[Any], scope: Scope) -> Any:
+        """Moves values on a loop's behalf."""
+        result = run(*args)
+        if self.any_bad([result]):
+            op = self._op(name, run, args, lambda: scope)
+            (output,) = self._outputs([result])
+            self.session.blame.ledger.write(output, self.session.blame.follow(op, output, 0))
+        return result
+
+    def _take_over(self, results: Sequence[Any], replayed: Sequence[Any], op: Op) -> None:
+        """The real results get the marks of their twins."""
+        blame = self.session.blame
+        for result, twin in zip(results, replayed, strict=True):
+            if not self.any_bad([result]) or (output := self.operand(result)) is None:
+                continue
+            marks = blame.marks_of(self._operands([twin])[0], op)
+            if unexplained := output.kinds & ~kinds_of(marks):
+                marks.append(
+                    Mark(blame.trail(op, output, unexplained, causes.ONLY_COMPILED), unexplained)
+                )
+            blame.ledger.write(output, marks)
+
+    def _op(
+        self,
+        name: str,
+        run: Callable[..., Any] | None,
+        args: Sequence[Any],
+        scope: Callable[[], Scope],
+    ) -> Op:
+        def again(masks: Sequence[Any]) -> list[Operand]:
+            pending = iter(masks)
+            copies = [_masked(a, next(pending)) if _has_values(a) else a for a in args]
+            result = run(*copies) if run else None
+            return self._outputs(result if isinstance(result, (list, tuple)) else [result])
+
+        def locate() -> tuple[places.Site, str]:
+            found = scope()
+            return found.site, found.phase
+
+        pointwise = opnames.canonical(name) in _POINTWISE
+        return Op(
+            self.session, name, locate, lambda: self._operands(args), run and again, pointwise
+        )
+
+    def _operands(self, values: Sequence[Any]) -> list[Operand]:
+        found = []
+        for value in filter(_has_values, values):
+            operand = self.operand(value)
+            if operand is None:
+                operand = Operand(Buffer.from_array(np.asarray(value)))
+                operand.is_number = not operand.stats.shape
+            found.append(operand)
+        return found
+
+    def _outputs(self, values: Sequence[Any]) -> list[Operand]:
+        return self._operands([value for value in values if _is_float(value)])
+
+    def _note_epsilon(self, args: Sequence[Any], results: Sequence[Any]) -> None:
+        if len(results) == 1 and getattr(results[0], "dtype", None) == np.float16:
+            for number in args:
+                if isinstance(number, float):
+                    self.session.saw_number(float(number))
+
+
+class _Trace(core.EvalTrace):  # type: ignore[misc]
+    def __init__(self, tracer: JaxTracer) -> None:
+        super().__init__()
+        self._tracer = tracer
+
+    def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
+        with core.set_current_trace(core.eval_trace):
+            if not self._tracer.session.is_on:
+                return super().process_primitive(primitive, args, params)
+            return self._tracer.run(primitive, args, params)
+
+    def process_custom_jvp_call(
+        self, primitive: Any, fun: Any, jvp: Any, args: Any, /, **_: Any
+    ) -> Any:
+        with core.set_current_trace(self):
+            return fun.call_wrapped(*args)
+
+    def process_custom_vjp_call(
+        self, primitive: Any, fun: Any, fwd: Any, bwd: Any, args: Any, /, **_: Any
+    ) -> Any:
+        return self.process_custom_jvp_call(primitive, fun, None, args)
+
+
+def _trace_state(_: JaxTracer, initialise: Any, state: Any, reference: Any) -> None:
+    """Flax refuses to change a variable under another trace than the one it was made under."""
+    initialise(state, core.eval_trace._weakref if isinstance(reference(), _Trace) else reference)
+
+
+@patches.shared
+def _hooks(undo: contextlib.ExitStack) -> None:
+    patches.wrap(undo, core.OpaqueTraceState, "__init__", "jax", _trace_state)
+
+
+def _has_values(value: Any) -> bool:
+    """Random keys, tokens and references have none."""
+    if isinstance(value, (bool, int, float, complex)):
+        return True
+    dtype = getattr(value, "dtype", None)
+    is_array = isinstance(value, (jax.Array, np.generic)) or isinstance(_host(value), np.ndarray)
+    return is_array and isinstance(dtype, np.dtype) and dtype != jax.dtypes.float0
+
+
+def _host(value: Any) -> Any:
+    """Some versions wrap a NumPy array to give it JAX's type."""
+    return value if isinstance(value, (np.ndarray, jax.Array)) else getattr(value, "val", value)
+
+
+def _is_float(value: Any) -> bool:
+    return _has_values(value) and bool(jnp.issubdtype(jnp.result_type(value), jnp.inexact))
+
+
+def _masked(value: Any, mask: Any) -> Any:
+    if mask is None:
+        return value
+    host = np.asarray(value, jnp.result_type(value))
+    return jnp.asarray(np.where(mask, np.ones_like(host), host))
+
+
+TRACER = JaxTracer

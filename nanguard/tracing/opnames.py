@@ -1,0 +1,55 @@
+"""One name for an operation, whichever framework spells it and whichever variant it is."""
+
+from __future__ import annotations
+
+import functools
+import re
+
+_SPELLINGS = {
+    "add": "add_any radd add_n",
+    "sub": "subtract rsub",
+    "mul": "multiply rmul scale",
+    "div": "divide truediv true_divide",
+    "rdiv": "rtruediv",
+    "pow": "power integer_pow float_power",
+    "matmul": "mm bmm addmm baddbmm addbmm mv addmv dot linear dot_general matmul_v2 einsum",
+    "conv": "convolution conv1d conv2d conv3d conv_general_dilated",
+    "cast": "to to_copy astype convert_element_type copy",
+    "sum": "reduce_sum reduce",
+    "mean": "reduce_mean mean_all",
+    "norm": "linalg_vector_norm linalg_norm p_norm frobenius_norm",
+    "softmax": "safe_softmax",
+    "acos": "arccos",
+    "asin": "arcsin",
+    "acosh": "arccosh",
+    "atanh": "arctanh",
+    "atan2": "arctan2",
+    "var": "var_mean",
+    "std": "std_mean",
+    "nll_loss": "nll_loss_forward nll_loss2d_forward nll_loss_nd cross_entropy_loss",
+    "layer_norm": "native_layer_norm",
+    "batch_norm": "native_batch_norm native_batch_norm_legit cudnn_batch_norm",
+}
+_CANONICAL = {other: name for name, others in _SPELLINGS.items() for other in others.split()}
+_DECORATION = re.compile(r"^(\w+::|aten\.)?_*(foreach_|elementwise_|scalar )?|_*(\.\w*)?$")
+_LOSS = re.compile(r"loss|cross_entropy|kl_div")
+_COMMUNICATION = re.compile(
+    r"all_?reduce|all_?gather|reduce_scatter|all_?to_?all|^(c_)?broadcast$|^(send|recv)|^p(sum|permute)"
+)
+
+
+@functools.lru_cache(maxsize=4096)
+def plain(name: str) -> str:
+    """Without namespace, overload, or the marks of an in-place or list variant."""
+    return _DECORATION.sub("", name.lower())
+
+
+def canonical(name: str) -> str:
+    return _CANONICAL.get(plain(name), plain(name))
+
+
+def role(name: str) -> str | None:
+    """The pseudo-phase that an op also belongs to."""
+    if _COMMUNICATION.search(plain(name)):
+        return "communication"
+    return "loss" if _LOSS.search(plain(name)) else None

@@ -1,0 +1,137 @@
+"""What a trace prints and logs as it goes."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import re
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..formats import FLOAT16_OVERFLOW
+from ..protocol import Stats
+from ..report import Level, storage
+from ..report.document import Line
+from ..report.finding import Finding
+from ..report.log import LOGGER, log
+from ..report.summary import largest, number
+from .operands import Operand
+from .ops import Op
+from .options import Options
+
+LOG_VERSION = 1
+
+_PADDLE_DTYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
+_MOST_REMEMBERED = 10_000
+
+
+class LogFile:
+    """Each line is one write, so a killed process leaves whole lines."""
+
+    def __init__(self, path: Path, rank: int | None) -> None:
+        name = path.name if rank is None else f"{path.stem}.rank{rank}{path.suffix}"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = open(path.with_name(name), "ab+", buffering=0)  # noqa: SIM115
+        if self._file.seekable() and self._file.seek(0, os.SEEK_END):
+            self._file.seek(-1, os.SEEK_END)
+            if self._file.read(1) != b"\n":  # A full disk can still cut a line short.
+                self._file.write(b"\n")
+
+    def write(self, line: str) -> None:
+        self._file.write(f"{line}\n".encode(errors="backslashreplace"))
+
+    def record(self, kind: str, **fields: Any) -> None:
+        self.write(json.dumps({"version": LOG_VERSION, "type": kind, **fields}, allow_nan=False))
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class Output:
+    def __init__(self, options: Options, rank: int | None) -> None:
+        self._options, self._rank = options, rank
+        self._said: set[Hashable] = set()
+        self._file = None if options.log is None else LogFile(options.log, rank)
+        if self._file and not options.paddle_format:
+            self._file.record("start", rank=rank)
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+    def op(self, op: Op, outputs: Sequence[Operand]) -> None:
+        shown = [each for each in outputs if not op.is_skipped(each)]
+        if self._options.paddle_format:
+            for each in shown:
+                self._as_paddle_does(op, each)
+            return
+        if self._file and shown:
+            event = op.event("")
+            place = {
+                name: getattr(event, name)
+                for name in ("step", "phase", "op", "module", "file", "line")
+            }
+            figures = [storage.stats_to_data(each.stats) for each in shown]
+            self._file.record("op", **place, kernel=op.kernel, outputs=figures)
+        level = self._options.level
+        for each in shown if level >= Level.OVERFLOW and not self._rank else ():
+            too_large = largest(each.stats) >= FLOAT16_OVERFLOW
+            if level is Level.ALL or (too_large and self._is_new((op.site, op.phase))):
+                remark = "; would overflow float16" if too_large else ""
+                text = f"{op.event(op.title())}: {_figures(each.stats)}{remark}"
+                log([Line(text)], logging.WARNING if too_large else logging.INFO)
+
+    def finding(self, finding: Finding, *, printed: bool) -> None:
+        """A culprit that strikes again is not reported again."""
+        if not self._is_new(
+            (finding.op, finding.phase, finding.module, finding.file, finding.line)
+        ):
+            return
+        if self._file and not self._options.paddle_format:
+            self._file.record("finding", finding=finding.to_data())
+        if printed:
+            log(finding.document())
+
+    def _as_paddle_does(self, op: Op, output: Operand) -> None:
+        stats, level = output.stats, self._options.level
+        too_large = level is Level.OVERFLOW and largest(stats) >= FLOAT16_OVERFLOW
+        printed = bool(output.kinds) or (not self._rank and (too_large or level is Level.ALL))
+        if not (printed or self._file):
+            return
+        name = f"{op.site.op}_grad" if op.phase == "backward" else op.site.op
+        # Paddle's reader splits at spaces, commas, brackets and equals signs.
+        name, tensor = (re.sub(r"[^\w.@:/-]", "_", text) for text in (name, op.tensor_name(output)))
+        device, dtype = (
+            stats.device.replace("cuda", "gpu"),
+            _PADDLE_DTYPES.get(stats.dtype, stats.dtype),
+        )
+        high, low, mean = (
+            float("nan") if v is None else v for v in (stats.max, stats.min, stats.mean)
+        )
+        counts = f"num_nan={stats.num_nan}, num_inf={stats.num_inf}, " if output.kinds else ""
+        line = (
+            f"[PRECISION] {'[ERROR] ' if output.kinds else ''}in [device={device}, op={name}, "
+            f"tensor={tensor}, dtype={dtype}], numel={stats.numel}, {counts}"
+            f"num_zero={stats.num_zero}, max={high:e}, min={low:e}, mean={mean:e}"
+        )
+        if self._file:
+            self._file.write(line)
+        if printed:
+            LOGGER.log(logging.WARNING if output.kinds else logging.INFO, "%s", line)
+
+    def _is_new(self, key: Hashable) -> bool:
+        if key in self._said:
+            return False
+        if len(self._said) >= _MOST_REMEMBERED:
+            self._said.clear()
+        self._said.add(key)
+        return True
+
+
+def _figures(stats: Stats) -> str:
+    shape = "×".join(map(str, stats.shape)) or "scalar"
+    bad = f", {stats.num_nan:,} NaN, {stats.num_inf:,} Inf" if stats.first_bad is not None else ""
+    low, high, mean = map(number, (stats.min, stats.max, stats.mean))
+    return f"{stats.dtype} {shape}, min {low}, max {high}, mean {mean}{bad}"

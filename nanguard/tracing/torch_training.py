@@ -1,0 +1,175 @@
+"""Hears of torch's backward passes, optimizer steps and loss scalers."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.optim import optimizer as optimizers
+
+from ..frameworks.torch import optimizer_parameters
+from . import patches, places
+from .operands import Kinds
+from .torch_sites import run_closure
+from .training import is_bad
+
+if TYPE_CHECKING:
+    from .torch import TorchTracer
+
+
+@patches.shared
+def hooks(undo: contextlib.ExitStack) -> None:
+    # A compiled function that is called under a dispatch mode would stay eager for good.
+    undo.enter_context(torch.compiler.set_stance("force_eager"))
+    for handle in (
+        optimizers.register_optimizer_step_pre_hook(_before_step),
+        optimizers.register_optimizer_step_post_hook(_after_step),
+        torch.nn.modules.module.register_module_buffer_registration_hook(_buffer_set),
+    ):
+        undo.callback(handle.remove)
+    for owner, name, around in (
+        (torch.autograd, "backward", _backward),
+        (torch.optim.Optimizer, "zero_grad", _zero_grad),
+        (torch.nn.Module, "zero_grad", _zero_grad),
+        (torch.amp.GradScaler, "step", _scaler_step),
+        (torch.Tensor, "numpy", _escape),
+        (torch.Tensor, "tolist", _escape),
+    ):
+        patches.wrap(undo, owner, name, "torch", around)
+
+
+def _tracer() -> Any:
+    session = patches.current()
+    return session and session.tracers.get("torch")
+
+
+def _backward(tracer: TorchTracer, backward: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    # Reentrant checkpointing calls this from within a backward pass.
+    if not tracer.session.is_on or torch._C._current_graph_task_id() != -1:
+        return backward(tensors, *args, **kwargs)
+    given = tensors if isinstance(tensors, (list, tuple)) else [tensors]
+    losses = [each for each in given if isinstance(each, torch.Tensor)]
+    tracer.training.before_backward(loss for loss in losses if loss.numel() == 1)
+    seen = tracer.session.bad_outputs
+    result = backward(tensors, *args, **kwargs)
+    if tracer.session.bad_outputs != seen:
+        tracer.training.after_backward(_leaves(losses))
+    return result
+
+
+def _leaves(losses: list[Any]) -> Iterator[Any]:
+    waiting, seen = [loss.grad_fn for loss in losses], {None}
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                yield node.variable
+
+
+def _zero_grad(tracer: TorchTracer, zero_grad: Any, *args: Any, **kwargs: Any) -> Any:
+    tracer.training.gradients_cleared()
+    return zero_grad(*args, **kwargs)
+
+
+def _scaler_step(
+    tracer: TorchTracer, step: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
+) -> Any:
+    result = step(scaler, optimizer, *args, **kwargs)
+    if scaler.is_enabled():
+        flags = scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"].values()
+        if any(flag.item() for flag in flags):
+            tracer.training.skipped(optimizer, scaler.get_scale(), _named(tracer, optimizer))
+    return result
+
+
+def _escape(tracer: TorchTracer, convert: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    result = convert(tensor, *args, **kwargs)
+    if tracer.session.is_on and is_bad(tensor) and (operand := tracer.operand(tensor)):
+        tracer.session.blame.escape(operand, tracer.looking(convert.__name__))
+    return result
+
+
+def _buffer_set(module: Any, name: str, tensor: Any) -> None:
+    """A buffer that is replaced, not written in place. A first value may well be a placeholder."""
+    tracer = _tracer()
+    if (
+        tracer
+        and tracer.session.is_on
+        and module._buffers.get(name) is not None
+        and tensor is not None
+    ):
+        session = tracer.session
+        session.report(session.assess(tensor, name, f"stays in the buffer {name}", kinds=Kinds.NAN))
+
+
+def _is_inner_step(optimizer: Any) -> bool:
+    """A subclass's or a wrapper's ``step`` may call another."""
+    steps = [
+        f
+        for f in places.frames()
+        if f.f_code.co_name == "wrapper" and f.f_code.co_filename == optimizers.__file__
+    ]
+    return len(steps) > 1
+
+
+def _will_skip(optimizer: Any) -> bool:
+    """A fused optimizer is given the scaler's verdict, and skips inside ``step()``."""
+    return bool(getattr(optimizer, "found_inf", False))
+
+
+def _before_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
+    tracer = _tracer()
+    if not tracer or not tracer.session.is_on or _is_inner_step(optimizer):
+        return None
+
+    def judge() -> None:
+        if not _will_skip(optimizer):
+            tracer.training.before_step(_named(tracer, optimizer))
+
+    closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+    if not callable(closure):
+        judge()
+        return None
+
+    @functools.wraps(closure, updated=())
+    def judged() -> Any:
+        loss = run_closure(closure)
+        judge()
+        return loss
+
+    return (
+        (args, {**kwargs, "closure": judged})
+        if "closure" in kwargs
+        else ((args[0], judged, *args[2:]), kwargs)
+    )
+
+
+def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
+    tracer = _tracer()
+    if not tracer or _is_inner_step(optimizer) or _will_skip(optimizer):
+        return
+
+    def written() -> Iterator[tuple[str, Any]]:
+        for number, parameter in optimizer_parameters(optimizer):
+            state = optimizer.state.get(parameter, {})
+            for key, tensor in (("", parameter), *state.items()):
+                if isinstance(tensor, torch.Tensor) and tracer.is_marked(tensor):
+                    name = tracer.training.name_of(parameter, f"parameter {number}")
+                    yield (f"{key} of {name}" if key else name), tensor
+
+    tracer.training.after_step(optimizer, written())
+
+
+def _named(tracer: TorchTracer, optimizer: Any) -> Iterator[tuple[str, Any]]:
+    """The gradients that are bad."""
+    for number, parameter in optimizer_parameters(optimizer):
+        if is_bad(parameter.grad):
+            name = tracer.training.name_of(parameter, "")
+            yield (
+                (f"{name}.grad" if name else f"the gradient of parameter {number}"),
+                parameter.grad,
+            )

@@ -1,0 +1,113 @@
+"""When a training loop's bad values do harm, and when the loop deals with them by itself."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ..checks import all_finite
+from ..errors import UnreadableError
+from .session import Harm, Session
+
+Named = Iterable[tuple[str, Any]]
+
+
+class Training:
+    """A tracer tells it of backward passes, optimizer steps and loss scalers.
+
+    Nothing is judged at ``backward()``, since a scaler or the program may yet skip the step.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._held: Harm | None = None
+        """A bad loss or clipping norm, until a step is taken or given up."""
+        self._loss_stands = False
+        self._gradients_were_bad = False
+        self._leaves: list[Callable[[], Any]] = []
+        self._counts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+    def before_backward(self, losses: Iterable[Any]) -> None:
+        what = "reached the loss"
+        harms = (self._session.assess(x, "loss", what, any_inf=True) for x in losses if is_bad(x))
+        # Where the gradients were bad too, they will tell whether that pass was thrown away.
+        earlier = self._held if self._loss_stands and not self._gradients_were_bad else None
+        self._held = earlier or next(filter(None, harms), None)
+        self._loss_stands = self._held is not None
+        self._gradients_were_bad, self._leaves = False, []
+
+    def after_backward(self, leaves: Iterable[Any]) -> None:
+        """Called only if bad values are about."""
+        found = list(leaves)
+        self._leaves = list(map(weakref.ref, found))
+        self._gradients_were_bad = any(is_bad(leaf.grad) for leaf in found)
+
+    def hold(self, harm: Harm | None) -> None:
+        self._held = self._held or harm
+
+    def gradients_cleared(self) -> None:
+        self._held, self._loss_stands = None, False
+
+    def before_step(self, gradients: Named) -> None:
+        held = self._held
+        self.gradients_cleared()
+        what = "reached {} at the optimizer's step"
+        self._session.report(held or self._first(gradients, what, any_inf=True))
+
+    def after_step(self, optimizer: Any, written: Named) -> None:
+        try:
+            if self._session.is_on and self._session.blame.ledger.entries:
+                self._session.report(self._first(written, "reached {} in the optimizer's step"))
+        finally:
+            self._count(optimizer)
+
+    def skipped(self, optimizer: Any, scale: float, gradients: Named) -> None:
+        """A scaler's overflow is routine, until even a scale below 1 does not cure it."""
+        self.gradients_cleared()
+        try:
+            if scale < 1:
+                what = "keeps reaching {}, although the loss scale has fallen below 1"
+                self._session.report(self._first(gradients, what, any_inf=True))
+        finally:
+            self._count(optimizer)
+
+    def finish(self) -> None:
+        leaves = self._named_leaves()
+        harm = self._held if self._loss_stands else None
+        harm = harm or self._first(leaves, "reached {}")  # As an update by hand leaves them.
+        if not self._session.step:  # In a loop that takes steps, a last bad pass was a skipped one.
+            gradients = ((f"{name}.grad", leaf.grad) for name, leaf in leaves)
+            harm = harm or self._first(gradients, "reached {}", any_inf=True)
+        self._session.report(harm)
+
+    def name_of(self, parameter: Any, otherwise: str) -> str:
+        return self._session.parameter_name(parameter) or otherwise
+
+    def _named_leaves(self) -> list[tuple[str, Any]]:
+        alive = [leaf for reference in self._leaves if (leaf := reference()) is not None]
+        bad = [leaf for leaf in alive if is_bad(leaf) or is_bad(leaf.grad)]
+        return [(self.name_of(leaf, "a leaf tensor"), leaf) for leaf in bad]
+
+    def _count(self, optimizer: Any) -> None:
+        """With several optimizers, a step is one turn of each."""
+        step = self._session.step
+        joins_this_turn = bool(self._counts) and optimizer not in self._counts
+        self._counts[optimizer] = count = self._counts.get(optimizer, step - joins_this_turn) + 1
+        self._session.set_step(max(count, step))
+
+    def _first(self, tensors: Named, what: str, *, any_inf: bool = False) -> Harm | None:
+        harms = (
+            self._session.assess(tensor, name, what.format(name), any_inf=any_inf)
+            for name, tensor in tensors
+            if is_bad(tensor)
+        )
+        return next(filter(None, harms), None)
+
+
+def is_bad(tensor: Any) -> bool:
+    """What is not a tensor, or has no values, as on the meta device, has no bad ones."""
+    try:
+        return hasattr(tensor, "dtype") and not all_finite(tensor)
+    except UnreadableError:
+        return False

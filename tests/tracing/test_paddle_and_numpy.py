@@ -1,0 +1,98 @@
+import warnings
+
+import numpy as np
+import paddle
+import pytest
+
+import nanguard as ng
+from support import INF, NAN
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+class Root(paddle.nn.Layer):
+    def forward(self, x):
+        return x.sqrt()
+
+
+def train(model, value):
+    optimizer = paddle.optimizer.Adam(parameters=model.parameters())
+    model(paddle.full([1, 2], value)).sum().backward()
+    optimizer.step()
+
+
+@pytest.mark.parametrize(("value", "phase"), [(-1.0, "forward"), (0.0, "backward")])
+def test_paddle_op_layer_and_line(value, phase):
+    ones = paddle.nn.initializer.Constant(1)
+    model = paddle.nn.Sequential(("fc", paddle.nn.Linear(2, 2, ones)), ("root", Root()))
+    finding = ng.explain(train, model, value)
+    assert (finding.op, finding.phase, finding.module) == ("sqrt", phase, "root")
+    assert finding.line == Root.forward.__code__.co_firstlineno + 1
+    assert ng.all_finite(model.parameters())
+
+
+def test_paddle_optimizer_input_and_operators():
+    assert ng.explain(train, paddle.nn.Linear(2, 2), 1e30).phase == "optimizer"
+    assert ng.explain(lambda: paddle.to_tensor([1, NAN])[1:] + 1).phase == "input"
+    assert "division by zero" in ng.explain(lambda: 1 / paddle.zeros([2])).cause
+    assert ng.explain(lambda: paddle.zeros([2]).log_()).op == "log_"
+
+
+def test_paddle_is_left_as_it_was():
+    def program():
+        paddle.seed(0)
+        model = paddle.nn.Sequential(
+            paddle.nn.Linear(2, 4), paddle.nn.Dropout(), paddle.nn.LayerNorm(4)
+        )
+        train(model, 1.0)
+        return [each.tolist() for each in model.parameters()]
+
+    before = dict(vars(paddle._C_ops)), dict(vars(paddle.Tensor))
+    with ng.trace():
+        traced = program()
+    assert (dict(vars(paddle._C_ops)), dict(vars(paddle.Tensor))) == before
+    assert traced == program()
+
+
+def test_numpy_tells_a_harmless_event_from_the_harmful_one(marked):
+    def program(x):
+        bad = np.sqrt(x - 1)  # here
+        safe = np.where(x > 1, np.log(x - 2), 0)
+        return bad + safe.sum()
+
+    finding = ng.explain(program, np.array([0.0, 1, 3]))
+    assert (finding.op, finding.line, finding.candidates) == ("sqrt", marked(), ())
+
+
+def test_numpy_lists_candidates_when_it_cannot_tell():
+    def program(x):
+        np.log(x)
+        return np.sqrt(x).sum()
+
+    finding = ng.explain(program, np.array([-1.0, 1]))
+    assert (finding.op, [event.op for event in finding.candidates]) == ("sqrt", ["log"])
+
+
+def test_numpy_operands_with_side_effects_are_not_evaluated_again():
+    items = [np.zeros(2), np.zeros(2)]
+    assert "log of zero" in ng.explain(lambda: np.log(items.pop())).cause
+    assert len(items) == 1
+
+
+def test_numpy_warnings_and_errors_stay_as_the_program_set_them():
+    def program(mode):
+        with np.errstate(all=mode):
+            return np.zeros(1) / 0
+
+    for mode, count in [("warn", 1), ("ignore", 0)]:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            assert ng.explain(program, mode).op == "divide"
+        assert [each.filename for each in caught] == [__file__] * count
+    with pytest.raises(FloatingPointError, match="invalid value"):
+        ng.explain(program, "raise")
+
+
+def test_numpy_data_that_was_bad_already_and_masks():
+    assert ng.explain(lambda x: x * 2, np.array([1, NAN])).phase == "input"
+    assert ng.explain(lambda x: x * 2, np.array([0, -INF])) is None
