@@ -246,6 +246,7 @@ def test_memory_does_not_grow_with_the_steps():
             optimizer.step()
             optimizer.zero_grad()
         gc.collect()
+        sys._clear_type_cache()  # It holds up to 4096 of the names that torch's C++ asks for.
         return tracemalloc.get_traced_memory()[0]
 
     with ng.trace():
