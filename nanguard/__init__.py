@@ -6,7 +6,7 @@ from .protocol import Backend, Buffer, Stats
 from .registry import register_backend
 from .report import Report
 from .report.finding import Finding
-from .scaling import unscale, unscale_
+from .scaling import LossScaler, unscale, unscale_
 from .tracing import explain, trace
 
 __version__ = "0.1.0"
@@ -15,6 +15,7 @@ __all__ = [
     "Backend",
     "Buffer",
     "Finding",
+    "LossScaler",
     "NonFiniteError",
     "Report",
     "Stats",

@@ -8,11 +8,11 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, overload
 
-from . import checkpoints, frameworks, nest, registry
+from . import checkpoints, distributed, frameworks, nest, registry
 from .errors import NonFiniteError
 from .measure import any_nonfinite, measure
 from .protocol import Stats
-from .report import Level, Report, announce, error_message
+from .report import Level, Report, announce, error_message, merging
 from .report.finding import Finding
 from .report.log import log
 from .survey import UNNAMED, Skip, Survey
@@ -28,14 +28,26 @@ listeners: list[Callable[[dict[str, Any]], Finding | None]] = []
 """A running trace is given the tensors that fail a check, by name, and says where they went bad."""
 
 
-def all_finite(x: Any) -> bool:
+def all_finite(x: Any, *, group: Any = None) -> bool:
     """Whether ``x`` holds no NaN and no Inf.
 
     ``x`` is a tensor, a number, a nest of them, an iterator, a model or an optimizer. Inside
-    ``jax.jit`` the result is a traced boolean.
+    ``jax.jit`` the result is a traced boolean. With a torch.distributed ``group``, every rank in
+    it must call this, and all get one answer.
     """
+    if group is not None:
+        return _on_all_ranks(x, group)
     verdict = (_shortcuts.get(type(x)) or _find_shortcut(type(x)))(x)
     return _all_finite(x) if verdict is None else verdict
+
+
+def _on_all_ranks(x: Any, group: Any) -> bool:
+    finite = False
+    try:
+        finite = all_finite(x)
+    finally:  # A rank that cannot look still votes, or the others would wait for ever.
+        finite = not distributed.on_any_rank(not finite, group)
+    return finite
 
 
 def _find_shortcut(cls: type) -> Callable[[Any], bool | None]:
@@ -80,13 +92,24 @@ def stats(tensor: Any) -> Stats:
     return measure([nest.single(tensor).view()])[0].stats
 
 
-def scan(x_or_paths: Any, *, skip: Skip = (), strict: bool = False) -> Report:
+def scan(x_or_paths: Any, *, skip: Skip = (), strict: bool = False, group: Any = None) -> Report:
     """The ``Stats`` of every tensor, by name, in a nest or in checkpoint files and folders.
 
-    ``skip`` takes name patterns. ``strict`` also fails the Inf that looks deliberate.
+    ``skip`` takes name patterns. ``strict`` also fails the Inf that looks deliberate. With a
+    torch.distributed ``group``, every rank in it must call this, and all get one merged report.
     """
-    survey = Survey(skip, strict)
-    x = x_or_paths
+    survey = Survey(skip, strict, for_ranks=group is not None)
+    if group is None:
+        return _scan(x_or_paths, survey)
+    report = Report({}, [], unread={UNNAMED: "the scan raised an error"}, notes={})
+    try:
+        report = _scan(x_or_paths, survey)
+    finally:
+        parts = distributed.from_every_rank(merging.Part(report, survey.shards or {}), group)
+    return merging.merged(parts)
+
+
+def _scan(x: Any, survey: Survey) -> Report:
     if isinstance(x, Iterator):
         first = list(itertools.islice(x, 1))
         x = itertools.chain(first, x)

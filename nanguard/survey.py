@@ -16,7 +16,7 @@ from .nest import Leaf, join
 from .protocol import Stats
 from .report import Report
 from .report.summary import MOST_NEARBY
-from .views import View
+from .views import Shard, View
 
 Skip = str | Iterable[str]
 UNNAMED = "tensor"
@@ -43,12 +43,14 @@ class _Waiting(NamedTuple):
     name: str
     view: View
     role: Role
+    shard: Shard | None
 
 
 class Survey:
     """Tensors wait here, so that a backend gets them all in one call."""
 
-    def __init__(self, skip: Skip, strict: bool) -> None:
+    def __init__(self, skip: Skip, strict: bool, *, for_ranks: bool = False) -> None:
+        self.shards: dict[str, Shard] | None = {} if for_ranks else None
         self._matches, self._strict, self._any_skipped = skipper(skip), strict, False
         self._waiting: list[_Waiting] = []
         self._tensors: dict[str, Stats] = {}
@@ -65,7 +67,12 @@ class Survey:
             if self._skips(name, leaf.name):
                 continue
             try:
-                self._waiting.append(_Waiting(name, leaf.view(), leaf.role))
+                shard = (
+                    leaf.adapter.shard(leaf.value)
+                    if self.shards is not None and leaf.adapter
+                    else None
+                )
+                self._waiting.append(_Waiting(name, leaf.view(), leaf.role, shard))
             except UnreadableError as error:
                 if not lenient:
                     reason = f"{error.reason}. To leave it out, pass skip={name!r}"
@@ -128,6 +135,8 @@ class Survey:
         waiting, self._waiting = self._waiting, []
         for each, result in zip(waiting, measure([each.view for each in waiting]), strict=True):
             self._record(each.name, each.name, each.role, result)
+            if self.shards is not None and each.shard is not None:
+                self.shards[next(reversed(self._tensors))] = each.shard
 
     def _record(self, name: str, own_name: str, role: Role, result: Measurement) -> None:
         name = self._unique(name)

@@ -24,6 +24,13 @@ class Piece(NamedTuple):
     locate: Locate
 
 
+class Shard(NamedTuple):
+    """Where this process's part of a tensor lies in the whole."""
+
+    whole_shape: tuple[int, ...]
+    start: Index
+
+
 class Composite(NamedTuple):
     """A tensor that is sparse, masked, sharded, copied from a device or read from a file."""
 

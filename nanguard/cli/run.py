@@ -14,6 +14,7 @@ from ..errors import NonFiniteError
 from ..report import Level
 from ..report.document import Line, show
 from ..tracing import Trace
+from ..tracing.patches import is_pool_thread
 from .status import CLEAN, NON_FINITE
 
 _OPTIONS = {
@@ -66,19 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
     status = CLEAN
     try:
         with running:
-            if is_module:
-                variables = runpy.run_module(target, run_name="__main__", alter_sys=True)
-            else:
-                variables = runpy.run_path(target, run_name="__main__")
-            for thread in threading.enumerate():  # As Python does before it exits.
-                if not (
-                    thread.daemon
-                    or thread is threading.current_thread()
-                    or thread.name.startswith("ThreadPool")
-                ):
-                    thread.join()
-            if running._session is not None:
-                running._session.left_behind({n: variables[n] for n in _RESULTS if n in variables})
+            _execute(target, running, is_module=is_module)
     except SystemExit as leaving:
         status = _status_of(leaving.code)
     except Exception as error:
@@ -87,6 +76,26 @@ def run(arguments: argparse.Namespace) -> int:
         if cause is not None:
             _print_traceback(cause)
     return _conclude(running, status)
+
+
+def _execute(target: str, running: Trace, *, is_module: bool) -> None:
+    leaving, variables = None, {}
+    try:
+        if is_module:
+            variables = runpy.run_module(target, run_name="__main__", alter_sys=True)
+        else:
+            variables = runpy.run_path(os.path.abspath(target), run_name="__main__")
+    except SystemExit as error:
+        leaving = error
+        scopes = (frame.f_globals for frame, _ in traceback.walk_tb(error.__traceback__))
+        variables = next((each for each in scopes if each.get("__name__") == "__main__"), {})
+    for thread in threading.enumerate():  # As Python does before it exits.
+        if not (thread.daemon or thread is threading.current_thread() or is_pool_thread(thread)):
+            thread.join()
+    if running._session is not None:
+        running._session.left_behind({n: variables[n] for n in _RESULTS if n in variables})
+    if leaving is not None:
+        raise leaving
 
 
 def _status_of(code: object) -> int:
@@ -117,7 +126,8 @@ def _conclude(running: Trace, status: int) -> int:
         return NON_FINITE
     if (origin := session.first_origin) is not None:
         note = (
-            f"nanguard: {origin.origin()}, but reached no loss, gradient, weight or check. "
+            f"nanguard: {origin.origin()}, but was not seen to reach a backward pass, a "
+            "weight or a check. "
             "To see why it arose, run with --stop-at-first."
         )
         show([Line(note, "dim")], sys.stderr)

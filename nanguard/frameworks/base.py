@@ -11,7 +11,7 @@ from .. import registry
 from ..errors import UnreadableError
 from ..formats import Format
 from ..protocol import Buffer, Shortcuts
-from ..views import Composite, View, pieces_of
+from ..views import Composite, Shard, View, pieces_of
 
 
 class Role(enum.Enum):
@@ -79,6 +79,10 @@ class Adapter(ABC):
 
     def is_parameter(self, tensor: Any) -> bool:
         return False
+
+    def shard(self, tensor: Any) -> Shard | None:
+        """For a tensor that is spread over ranks."""
+        return None
 
     def is_sparse(self, tensor: Any) -> bool:
         return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from .. import registry
 from ..errors import UnreadableError
 from ..formats import Format
 from ..protocol import Buffer, Shortcuts
-from ..views import View
+from ..views import Shard, View
 from . import torch_memory as memory
 from .base import Adapter, Destination, Member, gradient_members, has_backend, model_members
 
@@ -87,6 +88,16 @@ class TorchAdapter(Adapter):
         if isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter):
             return True
         return bool(tensor.requires_grad and tensor.is_leaf)
+
+    def shard(self, tensor: Any) -> Shard | None:
+        sharded = sys.modules.get("torch.distributed.tensor")
+        if not (sharded and isinstance(tensor, sharded.DTensor)):
+            return None
+        if any(placement.is_partial() for placement in tensor.placements):
+            return None  # Each rank has a term of a sum, not a part.
+        locate = sharded._utils.compute_local_shape_and_global_offset
+        _, start = locate(tensor.shape, tensor.device_mesh, tensor.placements)
+        return Shard(tuple(tensor.shape), tuple(start)) if len(start) == tensor.ndim else None
 
     def is_sparse(self, tensor: Any) -> bool:
         return tensor.layout is not torch.strided and not tensor.is_nested

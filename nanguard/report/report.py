@@ -23,12 +23,14 @@ class Report(Mapping[str, Stats]):
         unread: Mapping[str, str],
         notes: Mapping[str, str],
         nearby: Mapping[str, Nearby] | None = None,
+        ranks: Mapping[str, tuple[int, ...]] | None = None,
     ) -> None:
         self._tensors = dict(tensors)
         self._bad = {name: tensors[name] for name in bad}
         self._unread = dict(unread)
         self._notes = dict(notes)
         self._nearby = dict(nearby or {})
+        self._ranks = dict(ranks or {})
 
     @property
     def ok(self) -> bool:
@@ -50,6 +52,11 @@ class Report(Mapping[str, Stats]):
         """The tensors whose Inf looks deliberate, and why."""
         return MappingProxyType(self._notes)
 
+    @property
+    def ranks(self) -> Mapping[str, tuple[int, ...]]:
+        """After a scan with ``group``, the ranks on which each failing tensor is bad."""
+        return MappingProxyType(self._ranks)
+
     def __getitem__(self, name: str) -> Stats:
         return self._tensors[name]
 
@@ -65,8 +72,8 @@ class Report(Mapping[str, Stats]):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Report):
             return super().__eq__(other)
-        mine = self._tensors, self._bad, self._unread, self._notes
-        return mine == (other._tensors, other._bad, other._unread, other._notes)
+        mine = self._tensors, self._bad, self._unread, self._notes, self._ranks
+        return mine == (other._tensors, other._bad, other._unread, other._notes, other._ranks)
 
     def to_json(self) -> str:
         """Strict JSON, with a version."""
@@ -75,8 +82,8 @@ class Report(Mapping[str, Stats]):
     @classmethod
     def from_json(cls, text: str | bytes | Mapping[str, Any]) -> Report:
         """The inverse of ``to_json``, which also reads the output of ``nanguard scan --json``."""
-        tensors, bad, unread, notes = storage.loads(text)
-        return cls(tensors, bad, unread=unread, notes=notes)
+        tensors, bad, unread, notes, ranks = storage.loads(text)
+        return cls(tensors, bad, unread=unread, notes=notes, ranks=ranks)
 
     def print(self, *, level: str | int = "warn", file: IO[str] | None = None) -> None:
         """Show the tensors that ``level`` asks for, fitted to a terminal or as plain text."""

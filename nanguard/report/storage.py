@@ -39,18 +39,22 @@ def dumps(report: Report) -> str:
         "unread": dict(report.unread),
         "notes": dict(report.notes),
     }
+    if report.ranks:
+        data["ranks"] = dict(report.ranks)
     return json.dumps(data, allow_nan=False)
 
 
 def loads(
     text: str | bytes | Mapping[str, Any],
-) -> tuple[dict[str, Stats], list[str], dict[str, str], dict[str, str]]:
-    """The tensors, the bad names, what was unread, and the notes."""
+) -> tuple[dict[str, Stats], list[str], dict[str, str], dict[str, str], dict[str, Any]]:
+    """The tensors, the bad names, what was unread, the notes, and the bad ranks."""
     data = parse(text, "report", VERSION)
     try:
         tensors = {name: stats_from_data(s) for name, s in field(data, "tensors", dict).items()}
         bad, unread = field(data, "bad", list), field(data, "unread", dict)
         notes = field(data, "notes", dict) if "notes" in data else {}
+        by_name = field(data, "ranks", dict) if "ranks" in data else {}
+        ranks = {name: tuple(field(by_name, name, list)) for name in by_name}
         if not all(isinstance(each, str) for each in [*bad, *unread.values(), *notes.values()]):
             raise ValueError("'bad', 'unread' and 'notes' must hold strings")
         if missing := [name for name in bad if name not in tensors]:
@@ -59,7 +63,7 @@ def loads(
             raise ValueError("'ok' disagrees with 'bad' and 'unread'")
     except ValueError as error:
         raise ValueError(f"this is not a nanguard report: {error}") from None
-    return tensors, bad, unread, notes
+    return tensors, bad, unread, notes, ranks
 
 
 def parse(text: str | bytes | Mapping[str, Any], what: str, newest: int) -> Mapping[str, Any]:

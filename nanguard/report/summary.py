@@ -38,6 +38,9 @@ def describe(
     if nearby := report._nearby:
         pairs = [(_at(name, report[name]), values_text(nearby[name])) for name in nearby]
         blocks.append(Fields(pairs, "Around the first bad value:"))
+    if report.ranks:
+        pairs = [(name, ", ".join(map(str, ranks))) for name, ranks in report.ranks.items()]
+        blocks.append(Fields(pairs[:most], "Bad on rank:"))
     if report.unread:
         blocks.append(Fields(list(report.unread.items()), "Could not read:", "bad"))
     if report.notes:

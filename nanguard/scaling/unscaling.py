@@ -40,7 +40,7 @@ def unscale(x: Any, scale: Any, *, dtype: Any = None, out: Any = None) -> tuple[
     """
     wanted = read_dtype(dtype)
     leaves, rebuild = nest.flatten(x)
-    tracers = map(_tracing, [scale, *(leaf.value for leaf in leaves)])
+    tracers = map(tracing_of, [scale, *(leaf.value for leaf in leaves)])
     if (tracing := next(filter(None, tracers), None)) is not None:
         if out is not None:
             raise TypeError("out cannot be written inside a traced function")
@@ -132,7 +132,7 @@ def _paired(leaves: list[Leaf], out: Any) -> Iterable[tuple[Leaf, Leaf]]:
         yield leaf, target
 
 
-def _tracing(value: Any) -> Tracing | None:
+def tracing_of(value: Any) -> Tracing | None:
     adapter = frameworks.adapter_for(type(value))
     return None if adapter is None else adapter.tracing(value)
 
@@ -141,7 +141,7 @@ def _traced(
     tracing: Tracing, leaves: list[Leaf], scale: Any, wanted: Format | None
 ) -> tuple[list[Any], Any]:
     """A traced scale has no value to validate, so a bad one sets ``found_inf``."""
-    known = None if _tracing(scale) else scale_value(read_scale(scale))
+    known = None if tracing_of(scale) else scale_value(read_scale(scale))
     if known is None and scale.size != 1:
         raise ValueError(f"scale must have one element, and its shape is {scale.shape}")
     results = []

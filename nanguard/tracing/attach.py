@@ -15,6 +15,7 @@ from typing import Any
 
 from .. import checks
 from ..report.finding import Finding
+from ..scaling import loss_scaler
 from . import patches
 from .session import Session
 
@@ -68,7 +69,7 @@ def _in_thread(session: Session, function: Callable[..., Any]) -> Callable[..., 
 
 def _start(session: Session, start: Any, thread: Any) -> Any:
     # A pool's workers outlive the trace, so their tasks are traced one by one instead.
-    if getattr(getattr(thread, "_target", None), "__module__", "") != "concurrent.futures.thread":
+    if not patches.is_pool_thread(thread):
         run = _in_thread(session, thread.run)
 
         def run_once() -> None:
@@ -116,6 +117,8 @@ def _hooks(undo: contextlib.ExitStack) -> None:
     watcher = _ImportWatcher()
     sys.meta_path.insert(0, watcher)
     undo.callback(lambda: sys.meta_path.remove(watcher) if watcher in sys.meta_path else None)
+    loss_scaler.listeners.append(_overflowed)
+    undo.callback(loss_scaler.listeners.remove, _overflowed)
     checks.listeners.append(_check_failed)
     undo.callback(checks.listeners.remove, _check_failed)
 
@@ -128,3 +131,8 @@ def _check_failed(tensors: dict[str, Any]) -> Finding | None:
         if harm := session.assess(tensor, name, f"failed the check of {name}", any_inf=True):
             return harm.finding
     return None
+
+
+def _overflowed(scaler: object, gives_up: bool, gradients: Any) -> None:
+    if (session := patches.current()) is not None:
+        session.training.skipped(scaler, gradients, is_hopeless=gives_up)

@@ -19,6 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..protocol import Index
+from ..report.finding import Event
 from ..views import unravel
 from . import causes, opnames, probing
 from .ledger import Ledger, Mark, Trail, kinds_in, kinds_of
@@ -29,6 +30,7 @@ from .probing import Mask, Shares
 _FILLS = re.compile(
     r"full|fill|where|select|scalar_tensor|pad|put|scatter|set_?(item|value)|threshold|broadcast"
 )
+_UNTRACED = "data that was bad already: these values could not be followed all the way"
 _LITERAL = re.compile(r"\b(inf|infinity|nan)\b", re.IGNORECASE)
 
 
@@ -173,8 +175,12 @@ class Blame:
                 infinite is Kinds.NEG_INF
                 and (tally.zero == tally.finite or (op.enters and is_literal))
             )
+            is_mask = is_mask and not operand.name  # A weight is never one.
             # Log-probabilities and attention biases hold -Inf among ordinary values.
-            flags = {"intended": is_mask, "tolerated": is_mask or infinite is Kinds.NEG_INF}
+            flags = {
+                "intended": is_mask,
+                "tolerated": is_mask or (infinite is Kinds.NEG_INF and not operand.name),
+            }
             marks.append(Mark(self._input(op, operand, infinite, related, **flags), infinite))
         if kinds & Kinds.NAN:
             marks.append(Mark(self._input(op, operand, Kinds.NAN, related), Kinds.NAN))
@@ -183,7 +189,7 @@ class Blame:
     def _input(
         self, op: Op, operand: Operand, kinds: Kinds, related: list[Loose], **flags: bool
     ) -> Trail:
-        if operand.is_number:
+        if operand.is_number and op.inputs:
             phase = None if any(not each.is_number for each in op.inputs) else "input"
             return self.trail(op, None, kinds, causes.written(kinds), phase=phase, **flags)
         intended = flags.get("intended", False)
@@ -200,7 +206,14 @@ def _recalled(loose: Sequence[Loose], kinds: Kinds, *, every: bool) -> list[Mark
         if kinds & kind:
             fitting = [each for each in loose if each.kinds & kind & kinds] or loose
             latest, *others = _distinct([Mark(each.trail, kind) for each in fitting])
-            marks.append(Mark(latest.rivalled_by(others if every else []), kinds & kind))
+            if every:
+                guess = Event(_UNTRACED, "input", "input", None, None, None, latest.origin.step)
+                origin = latest.rivalled_by(others[:2]).origin
+                rivals = tuple(dict.fromkeys([*origin.candidates, guess]))
+                latest = dataclasses.replace(
+                    latest, origin=dataclasses.replace(origin, candidates=rivals)
+                )
+            marks.append(Mark(latest, kinds & kind))
     return marks
 
 

@@ -127,6 +127,9 @@ def _outside_domain(e: Evidence) -> Cause | None:
     if e.kernel == "pow" and e.is_nan and e.may_be(0, -_INF, -_TINY):
         text = "a negative base is outside the domain of a fractional power"
         return Cause(text, "clamp the base to 0 or more, or use sign(x) * abs(x) ** p")
+    if e.kernel == "xlogy" and e.is_nan and e.may_be(1, -_INF, -_TINY):
+        text = "xlogy takes the log of its second input, and a negative one is outside that domain"
+        return Cause(text, "if the target of kl_div holds log-probabilities, pass log_target=True")
     if e.kernel not in _DOMAINS or not e.inputs:
         return None
     low, high = _DOMAINS[e.kernel]

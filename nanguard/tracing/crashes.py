@@ -12,6 +12,7 @@ from . import places
 if TYPE_CHECKING:
     from .session import Harm, Session
 
+_COMPLAINTS = (ValueError, RuntimeError, AssertionError, ArithmeticError)
 _ABOUT_BAD_VALUES = re.compile(r"\b((is)?nans?|(is)?infs?|(non-?|is)?finite)\b", re.IGNORECASE)
 
 
@@ -45,7 +46,8 @@ class Crashes:
         stack = list(traceback.walk_tb(error.__traceback__))[::-1]
         lines = [places.Line(frame.f_code.co_filename, number) for frame, number in stack]
         asserted = lines[0].text() if lines and isinstance(error, AssertionError) else ""
-        if not _ABOUT_BAD_VALUES.search(f"{error} {asserted}"):
+        says_so = _ABOUT_BAD_VALUES.search(f"{error} {asserted}") and isinstance(error, _COMPLAINTS)
+        if not (says_so or type(error).__name__.endswith("LinAlgError")):
             return None
         what = f"made the program raise {type(error).__name__}"
         for frame, _ in stack:

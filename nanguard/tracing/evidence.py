@@ -88,4 +88,4 @@ class Evidence:
         start = max(last - 2, 0)
         texts = [number(float(value)) for value in array[tuple(row)][start : last + 3]]
         texts[last - start] = f"[{texts[last - start]}]"
-        return f"{at}the output has  {'  '.join(texts)}"
+        return f"{at}the result and its neighbours are  {'  '.join(texts)}"

@@ -19,6 +19,7 @@ from jax._src import core, source_info_util
 from .. import nest
 from ..protocol import Buffer
 from . import causes, jax_replay, jax_sites, opnames, patches, places
+from .blame import Loose, outline
 from .jax_sites import Scope
 from .ledger import Mark, kinds_of
 from .operands import Kinds, Operand, Storage
@@ -120,7 +121,9 @@ class JaxTracer(Tracer):
             elif "y" in params and name == "integer_pow":
                 op.read_inputs = lambda: [*self._operands(args), Operand.of_number(params["y"])]
                 op.probe = None
-            session.saw(op, self._outputs(results))
+            outputs = self._outputs(results)
+            for output, marks in zip(outputs, session.saw(op, outputs), strict=True):
+                self._let_loose(output, marks if outermost else [])
         return result
 
     def step(self, name: str, run: Callable[..., Any], args: Sequence[Any], scope: Scope) -> Any:
@@ -131,6 +134,11 @@ class JaxTracer(Tracer):
             (output,) = self._outputs([result])
             self.session.blame.ledger.write(output, self.session.blame.follow(op, output, 0))
         return result
+
+    def _let_loose(self, output: Operand, marks: Sequence[Mark]) -> None:
+        """JAX does not tell when a result is made into a float or a NumPy array, so any may be."""
+        loose = (Loose(m.trail, m.kinds, outline(output)) for m in marks if not m.trail.intended)
+        self.session.blame.loose.extend(loose)
 
     def _take_over(self, results: Sequence[Any], replayed: Sequence[Any], op: Op) -> None:
         """The real results get the marks of their twins."""
@@ -144,6 +152,7 @@ class JaxTracer(Tracer):
                     Mark(blame.trail(op, output, unexplained, causes.ONLY_COMPILED), unexplained)
                 )
             blame.ledger.write(output, marks)
+            self._let_loose(output, marks)
 
     def _op(
         self,

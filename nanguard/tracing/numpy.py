@@ -143,9 +143,14 @@ def _seterr(tracer: NumpyTracer, seterr: Any, *args: Any, **settings: Any) -> An
             **settings,
         },
     )
+    earlier = np.geterrcall()
     if "call" in settings:
         np.seterrcall(settings.pop("call"))
-    return seterr(**settings)
+    before = seterr(**settings)
+    if isinstance(earlier, _Log):  # As the program had set them, so that it can put them back.
+        for category in (each for each in _CATEGORIES if before[each] == "log"):
+            before[category] = "ignore" if category in earlier.quiet else "warn"
+    return before
 
 
 @patches.shared

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import paddle
+from paddle.jit.dy2static.program_translator import ProgramTranslator
 
 from .. import nest
 from ..errors import NonFiniteError
@@ -21,7 +22,7 @@ from .operands import Kinds, Operand, Storage
 from .ops import Op
 from .places import Site
 from .session import Session, Tracer
-from .training import Training, is_bad
+from .training import is_bad
 
 _LAYER_CALL = paddle.nn.Layer.__call__.__code__
 _ARITHMETIC = {
@@ -59,7 +60,6 @@ _DECIDERS = ("argmax", "argmin", "multinomial")
 class PaddleTracer(Tracer):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
-        self.training = Training(session)
         self.leaves: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         """The tensors whose gradients the ops since the last backward pass will give."""
         self.phase, self.bad_before_backward = "forward", 0
@@ -88,9 +88,6 @@ class PaddleTracer(Tracer):
         op = Op(self.session, name, lambda: (places.here(name, _LAYER_CALL), self.phase))
         op.untracked = self._any_bad_gradient
         return op
-
-    def finish(self) -> None:
-        self.training.finish()
 
     def call(
         self,
@@ -157,7 +154,9 @@ class PaddleTracer(Tracer):
         older = {node.node_ptr() for each in tensors if (node := each.grad_fn) is not None}
         result = function(*args, **kwargs)
         results = [*_tensors(result)] or (tensors[:1] if in_place else [])
-        self._hook_nodes(results, older, site)
+        # Paddle cannot take back from a hook the gradients of a list of tensors.
+        if not any(isinstance(each, (list, tuple)) and [*_tensors(each)] for each in given):
+            self._hook_nodes(results, older, site)
         self._tell(op, results, tensors)
         return result
 
@@ -278,6 +277,9 @@ def _hooks(undo: contextlib.ExitStack) -> None:
         around = functools.partial(_around, name, attribute.startswith("__r"))
         patches.wrap(undo, owner, attribute, "paddle", around)
     paddle_training.install(undo)
+    # Its translator would trace our own code. As dynamic code, the function is traced by us.
+    undo.callback(paddle.jit.enable_to_static, ProgramTranslator().enable_to_static)
+    paddle.jit.enable_to_static(False)
 
 
 def _tensors(value: Any) -> Iterator[Any]:

@@ -54,7 +54,9 @@ def _clear(tracer: PaddleTracer, clear: Any, *args: Any, **kwargs: Any) -> Any:
 def _scaler_step(tracer: PaddleTracer, step: Any, scaler: Any, optimizer: Any) -> Any:
     result = step(scaler, optimizer)
     if scaler.is_enable() and bool(scaler._cache_founf_inf):
-        tracer.training.skipped(optimizer, float(scaler._scale), _gradients(tracer, optimizer))
+        tracer.training.skipped(
+            optimizer, _gradients(tracer, optimizer), is_hopeless=float(scaler._scale) < 1
+        )
     return result
 
 

@@ -88,3 +88,9 @@ def wrap(
 
     setattr(owner, name, wrapper)
     undo.callback(restore)
+
+
+def is_pool_thread(thread: threading.Thread) -> bool:
+    """Those of concurrent.futures, which end only when their pool or the interpreter does."""
+    owners = type(thread), getattr(thread, "_target", None)
+    return any(getattr(each, "__module__", "").startswith("concurrent.futures") for each in owners)

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from .. import frameworks, nest
-from ..errors import NonFiniteError, UnreadableError
+from ..errors import NonFiniteError, UnreadableError, warn
 from ..measure import any_nonfinite
 from ..report import Level, Report
 from ..report.finding import Finding
@@ -24,6 +24,7 @@ from .ops import Op
 from .options import Options
 from .output import Output
 from .places import Site
+from .training import Training
 
 _SMALLEST_FLOAT16_EPSILON = 2.0**-25
 
@@ -32,7 +33,7 @@ class Tracer(ABC):
     """One framework's source of events."""
 
     def __init__(self, session: Session) -> None:
-        self.session = session
+        self.session, self.training = session, session.training
 
     @abstractmethod
     def running(self, *, first: bool) -> AbstractContextManager[object]:
@@ -45,9 +46,6 @@ class Tracer(ABC):
     @abstractmethod
     def looking(self, name: str) -> Op:
         """An op that stands for nanguard's looking at a tensor, here and now."""
-
-    def finish(self) -> None:  # noqa: B027
-        """Judges what the program has left behind."""
 
 
 class Harm(NamedTuple):
@@ -71,7 +69,7 @@ class Session:
         self.blame, self.output = Blame(), Output(options, frameworks.rank())
         self.tracers: dict[str, Tracer] = {}
         self.step = 0
-        self.is_open = True
+        self.is_open, self._was_on = True, False
         self.is_on = options.covers_step(0)
         """Tracers pass ops straight through unless this is true."""
         self.wants_every_op = bool(options.log) or options.level >= Level.OVERFLOW
@@ -82,7 +80,7 @@ class Session:
         self.first_origin: Finding | None = None
         self.roots: weakref.WeakSet[Any] = weakref.WeakSet()
         """The outermost modules that have been called."""
-        self.crashes = Crashes(self)
+        self.crashes, self.training = Crashes(self), Training(self)
         self._thread = threading.get_ident()
         self._paths: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
@@ -90,6 +88,7 @@ class Session:
 
     def set_step(self, step: int) -> None:
         self.step, self.lost_epsilon = step, None
+        self._was_on |= self.is_on
         self.is_on = self.is_open and self.options.covers_step(step)
 
     def close(self) -> None:
@@ -210,8 +209,9 @@ class Session:
 
     def finish(self) -> None:
         """The block has ended. A harm that the program caught, or another thread met, is raised."""
-        for tracer in list(self.tracers.values()):
-            tracer.finish()
+        self.training.finish()
+        if not (self._was_on or self.is_on):
+            warn(f"nothing was traced: the program took {self.step} steps, none of them in `steps`")
         if self.harm is not None and self.options.level is Level.RAISE:
             raise self.harm.error()
 

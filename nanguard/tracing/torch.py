@@ -18,7 +18,7 @@ from .ops import Op
 from .session import Session, Tracer
 from .torch_calls import Call, Operator, describe, floats_in
 from .torch_sites import Sites, is_clipping, sequence_number
-from .training import Training, is_bad
+from .training import is_bad
 
 _LARGEST_SAVED = 1 << 16  # Elements of an in-place op's input that are copied, for the finding.
 
@@ -26,7 +26,7 @@ _LARGEST_SAVED = 1 << 16  # Elements of an in-place op's input that are copied, 
 class TorchTracer(Tracer):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
-        self.sites, self.training = Sites(session), Training(session)
+        self.sites = Sites(session)
         self.any_flags = registry.any_loaded(dispatch.has_overflow_flag)
 
     @contextlib.contextmanager
@@ -49,9 +49,6 @@ class TorchTracer(Tracer):
 
     def looking(self, name: str) -> Op:
         return Op(self.session, name, lambda: self.sites.locate(name))
-
-    def finish(self) -> None:
-        self.training.finish()
 
     def run(self, func: Any, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         """Runs an operator that needs more than a look at its results."""
@@ -210,7 +207,9 @@ class TorchTracer(Tracer):
         cause = causes.UNINITIALISED if operator.role == "empty" else causes.RECEIVED
         for tensor in floats_in(tensors):
             storage = torch_calls.storage_of(tensor)
-            if storage.size and storage.key not in ledger.entries:
+            entry = ledger.entries.get(storage.key)
+            known = entry and any(m.trail.origin.cause not in causes.FORESEEN for m in entry.marks)
+            if storage.size and not known:
                 mark = mark or self.session.blame.foresee(self.looking(operator.name), cause)
                 ledger.put(storage.key, storage.anchor, [mark])
 

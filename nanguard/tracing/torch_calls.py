@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -92,9 +93,9 @@ def describe(func: Any) -> Operator:
 
     # Under inference_mode, composite ops such as `to` arrive whole. They claim to be views, and
     # may copy.
-    composite = namespace == "aten" and func.has_kernel_for_dispatch_key(
-        torch._C.DispatchKey.CompositeImplicitAutograd
-    )
+    composite = False
+    with contextlib.suppress(RuntimeError):  # Size queries are not in the dispatcher's table.
+        composite = func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
     aliases = any(result.alias_info and not result.alias_info.is_write for result in schema.returns)
     is_view = not role and (
         short in _NO_NEW_VALUES

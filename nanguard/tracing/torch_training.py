@@ -82,7 +82,9 @@ def _scaler_step(
     if scaler.is_enabled():
         flags = scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"].values()
         if any(flag.item() for flag in flags):
-            tracer.training.skipped(optimizer, scaler.get_scale(), _named(tracer, optimizer))
+            tracer.training.skipped(
+                optimizer, _named(tracer, optimizer), is_hopeless=scaler.get_scale() < 1
+            )
     return result
 
 

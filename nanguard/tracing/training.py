@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..checks import all_finite
 from ..errors import UnreadableError
-from .session import Harm, Session
+
+if TYPE_CHECKING:
+    from .session import Harm, Session
 
 Named = Iterable[tuple[str, Any]]
+
+_TOO_MANY_SKIPS = 5
 
 
 class Training:
@@ -23,6 +27,8 @@ class Training:
         self._session = session
         self._held: Harm | None = None
         """A bad loss or clipping norm, until a step is taken or given up."""
+        self._skipped_loss: Harm | None = None
+        self._bad_losses_skipped = 0
         self._loss_stands = False
         self._gradients_were_bad = False
         self._leaves: list[Callable[[], Any]] = []
@@ -56,27 +62,32 @@ class Training:
         self._session.report(held or self._first(gradients, what, any_inf=True))
 
     def after_step(self, optimizer: Any, written: Named) -> None:
+        self._bad_losses_skipped = 0
         try:
             if self._session.is_on and self._session.blame.ledger.entries:
                 self._session.report(self._first(written, "reached {} in the optimizer's step"))
         finally:
             self._count(optimizer)
 
-    def skipped(self, optimizer: Any, scale: float, gradients: Named) -> None:
-        """A scaler's overflow is routine, until even a scale below 1 does not cure it."""
+    def skipped(self, optimizer: Any, gradients: Named, *, is_hopeless: bool) -> None:
+        """A scaler's overflow is routine, until backing off has failed to cure it."""
+        self._skipped_loss = self._held if self._loss_stands else None
+        self._bad_losses_skipped = self._bad_losses_skipped + 1 if self._skipped_loss else 0
         self.gradients_cleared()
         try:
-            if scale < 1:
-                what = "keeps reaching {}, although the loss scale has fallen below 1"
+            if is_hopeless:
+                what = "keeps reaching {}, however far the loss scale falls"
                 self._session.report(self._first(gradients, what, any_inf=True))
         finally:
             self._count(optimizer)
 
     def finish(self) -> None:
         leaves = self._named_leaves()
-        harm = self._held if self._loss_stands else None
+        # In a loop that takes steps, a last bad pass was a skipped one, unless all of late were.
+        harm = self._held if self._loss_stands and not self._session.step else None
+        harm = harm or (self._skipped_loss if self._bad_losses_skipped >= _TOO_MANY_SKIPS else None)
         harm = harm or self._first(leaves, "reached {}")  # As an update by hand leaves them.
-        if not self._session.step:  # In a loop that takes steps, a last bad pass was a skipped one.
+        if not self._session.step:
             gradients = ((f"{name}.grad", leaf.grad) for name, leaf in leaves)
             harm = harm or self._first(gradients, "reached {}", any_inf=True)
         self._session.report(harm)

@@ -26,6 +26,7 @@ CAUSES = {
     "slope of pow": lambda: gradient(lambda x: x**0.5, 0.0),
     "-2, is outside the domain of sqrt": lambda: tensor([-2.0]).sqrt(),
     "rounding is the likely reason": lambda: tensor([1.0000002]).asin(),
+    "xlogy takes the log": lambda: functional.kl_div(-torch.ones(1), -torch.ones(1)),
     "negative base": lambda: tensor([-2.0]) ** 0.3,
     "exp exceeds float16 above 11.1": lambda: tensor([12.0]).half().exp(),
     "values cast to it reach 70000": lambda: tensor([7e4]).half(),

@@ -93,3 +93,8 @@ def test_a_flax_model_made_before_the_trace_can_be_changed_in_it():
     model = nnx.BatchNorm(2, rngs=nnx.Rngs(0))
     assert ng.explain(model, jnp.ones((3, 2))) is None
     assert ng.explain(model, jnp.full((3, 2), 1e30)).phase == "forward"
+
+
+@pytest.mark.parametrize("convert", [float, jax.device_get])
+def test_a_result_is_followed_into_python_and_numpy(convert):
+    assert ng.explain(lambda: ng.check(convert(jax.jit(root)(0.0)))).line == LINE

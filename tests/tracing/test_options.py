@@ -205,3 +205,20 @@ def test_run_refuses_what_it_cannot_run(tmp_path, arguments):
     (tmp_path / "train.py").write_text("print('ran')")
     result = run_cli("run", *arguments.split(), cwd=tmp_path)
     assert (result.returncode, result.stdout) == (2, "")
+
+
+def test_steps_that_never_come_are_not_taken_for_clean():
+    with pytest.warns(RuntimeWarning, match="nothing was traced"):
+        ng.explain(faulty, steps="1-")
+
+
+def test_run_ends_with_a_pool_left_open_and_judges_a_script_that_exits(tmp_path):
+    lines = [
+        "import concurrent.futures as c, sys, numpy as np",
+        "pools = c.ProcessPoolExecutor(1), c.ThreadPoolExecutor(1, 'loader')",
+        "loss = np.log([pool.submit(int).result() for pool in pools])",
+        "sys.exit(0)",
+    ]
+    (tmp_path / "train.py").write_text("\n".join(lines))
+    result = run_cli("run", "train.py", cwd=tmp_path, timeout=60)
+    assert (result.returncode, "from log" in result.stdout) == (1, True)

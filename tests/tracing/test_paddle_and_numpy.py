@@ -70,7 +70,7 @@ def test_numpy_lists_candidates_when_it_cannot_tell():
         return np.sqrt(x).sum()
 
     finding = ng.explain(program, np.array([-1.0, 1]))
-    assert (finding.op, [event.op for event in finding.candidates]) == ("sqrt", ["log"])
+    assert (finding.op, [event.op for event in finding.candidates]) == ("sqrt", ["log", "input"])
 
 
 def test_numpy_operands_with_side_effects_are_not_evaluated_again():
@@ -96,3 +96,21 @@ def test_numpy_warnings_and_errors_stay_as_the_program_set_them():
 def test_numpy_data_that_was_bad_already_and_masks():
     assert ng.explain(lambda x: x * 2, np.array([1, NAN])).phase == "input"
     assert ng.explain(lambda x: x * 2, np.array([0, -INF])) is None
+
+
+def test_paddle_ops_on_lists_and_static_functions_run():
+    def program(scale):
+        x = paddle.to_tensor(np.full((1, 2, 2), scale, np.float32), stop_gradient=False)
+        static = paddle.jit.to_static(paddle.nn.Linear(2, 2))
+        joined = paddle.concat([x.sqrt(), paddle.stack([static(x[0])])])
+        paddle.nn.LSTM(2, 2)(joined)[0].sum().backward()
+        return x.grad
+
+    assert ng.explain(program, 1.0) is None
+    assert ng.explain(program, 0.0).op == "sqrt"
+
+
+def test_numpy_settings_can_be_put_back():
+    with ng.trace(), pytest.warns(RuntimeWarning, match="divide"):  # noqa: PT031
+        np.seterr(**np.seterr(all="ignore"))
+        np.log(np.zeros(1))

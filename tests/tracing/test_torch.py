@@ -305,3 +305,44 @@ def test_with_an_overflow_flag_tensors_are_looked_at_only_when_it_is_set(monkeyp
     with registry.using(FlagBackend()):
         finding = ng.explain(lambda: ((x + 1) / 2 * x).neg())
     assert (finding.op, looks) == ("mul", ["mul", "neg"])
+
+
+def test_a_jagged_tensor_is_traced():
+    def program(value):
+        rows = [torch.full((2, 4), value), torch.ones(3, 4)]
+        return nn.Linear(4, 4)(torch.nested.nested_tensor(rows, layout=torch.jagged).sqrt())
+
+    assert (ng.explain(program, 1.0), ng.explain(program, -1.0).op) == (None, "sqrt")
+
+
+def test_an_infinite_weight_is_not_taken_for_a_mask():
+    model = nn.Linear(2, 1, bias=False)
+    model.weight.data.fill_(INF)
+    assert "weight was bad before" in ng.explain(model, torch.zeros(1, 2)).cause
+
+
+def test_a_path_that_says_inf_is_no_complaint():
+    def program():
+        best = tensor(1.0) / 0
+        raise FileNotFoundError(f"/data/{best.item()}/x.pt")
+
+    with pytest.raises(FileNotFoundError):
+        ng.explain(program)
+
+
+@pytest.mark.parametrize(("bad_steps", "is_harm"), [(1, False), (6, True)])
+@pytest.mark.parametrize("by_hand", [True, False])
+def test_skipping_the_last_steps(bad_steps, is_harm, by_hand):
+    def program():
+        weight = nn.Parameter(torch.ones(1))
+        optimizer, scaler = torch.optim.SGD([weight]), torch.amp.GradScaler("cpu")
+        for value in [1.0] + [-1.0] * bad_steps:
+            optimizer.zero_grad()
+            scaler.scale(loss := (weight * tensor(value).log()).sum()).backward()
+            if not by_hand:
+                scaler.step(optimizer)
+                scaler.update()
+            elif loss.isfinite():
+                optimizer.step()
+
+    assert (ng.explain(program) is not None) == (is_harm and not by_hand)

@@ -1,0 +1,194 @@
+"""Dynamic loss scaling for any framework."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from .. import distributed, nest
+from ..protocol import Verdict
+from ..report import Report, storage
+from ..survey import Survey
+from . import unscaling
+from .overflow import incurable
+from .rule import LARGEST_SCALE, Rule, State, require_count, require_number
+
+VERSION = 1
+
+listeners: list[Callable[[object, bool, Any], None]] = []
+"""A running trace hears of each overflow: the scaler, whether it will give up, and the tensors."""
+
+_PATIENCE = 3  # Overflows in a row at the least scale. One or two may be bad batches.
+_COUNTERS = ("good_steps", "bad_steps", "consecutive_skips", "total_skips", "skips_at_min_scale")
+
+
+class LossScaler:
+    """Scales a loss up so that float16 gradients do not vanish, and backs off when they overflow.
+
+    The scale grows after ``growth_interval`` clean steps, and backs off after ``hysteresis``
+    overflows in a row. With torch.distributed initialised, the ranks of ``group`` (by default,
+    all) reach one verdict.
+    """
+
+    def __init__(
+        self,
+        init_scale: float = 65536.0,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        hysteresis: int = 1,
+        min_scale: float = 1.0,
+        max_scale: float | None = None,
+        *,
+        group: Any = None,
+    ) -> None:
+        self._rule = Rule(
+            growth_factor, backoff_factor, growth_interval, hysteresis, min_scale, max_scale
+        )
+        self._state = _starting(self._rule, "init_scale", init_scale)
+        self._group = group
+        self.consecutive_skips = self.total_skips = self._skips_at_min_scale = 0
+        self.last_overflow: tuple[str, ...] = ()
+        """The names of the tensors that were non-finite in the last step that overflowed."""
+        self._report: Report | None = None
+        self._unread: list[tuple[Verdict, Any]] = []
+        self._is_agreed = False
+
+    def get_scale(self) -> float:
+        return float(self._state.scale)
+
+    @property
+    def state(self) -> State:
+        """The scale and two counters, for ``next_state``."""
+        return self._state
+
+    def next_state(self, state: State, found_inf: Any) -> State:
+        """The rule alone. It changes nothing, and can be called inside ``jax.jit``."""
+        return self._rule(state, found_inf)
+
+    def scale(self, loss: Any) -> Any:
+        """The loss times the scale. A float16 loss is widened first, or it would overflow."""
+        leaves, rebuild = nest.flatten(loss)
+        for leaf in leaves:
+            leaf.require_adapter()
+        return rebuild(_widened(leaf.value) * self.get_scale() for leaf in leaves)
+
+    def unscale_(self, grads: Any) -> Verdict:
+        """As ``nanguard.unscale_``, by the current scale."""
+        grads = list(grads) or grads if isinstance(grads, Iterator) else grads
+        return self._seen(unscaling.unscale_(grads, self.get_scale()), grads)
+
+    def unscale(self, grads: Any, *, dtype: Any = None, out: Any = None) -> tuple[Any, Verdict]:
+        """As ``nanguard.unscale``, by the current scale."""
+        result, found = unscaling.unscale(grads, self.get_scale(), dtype=dtype, out=out)
+        return result, self._seen(found, result)
+
+    def update(self, found_inf: Any) -> None:
+        """Call it once for each step, taken or skipped."""
+        if found_inf is None or isinstance(found_inf, (str, bytes, list, tuple, Mapping)):
+            raise TypeError(f"found_inf must be true or false, not {type(found_inf).__name__}")
+        found = bool(found_inf)
+        if not self._is_agreed and distributed.is_running():
+            found = distributed.on_any_rank(found, self._group)
+        for verdict, grads in self._unread:
+            if verdict:
+                self._note_overflow(grads)
+        report, self._report, self._unread, self._is_agreed = self._report, None, [], False
+
+        self._skips_at_min_scale = (
+            self._skips_at_min_scale + 1 if found and self._is_at_min() else 0
+        )
+        self.consecutive_skips = self.consecutive_skips + 1 if found else 0
+        self.total_skips += found
+        self._state = State(*(x.item() for x in self._rule(self._state, found)))
+        if found:
+            self.last_overflow = () if report is None else tuple(report.bad)
+        if self._skips_at_min_scale >= self._patience():
+            raise incurable(self.get_scale(), self.last_overflow, report)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain data, with a version."""
+        settings = {
+            name: value.item() if isinstance(value, np.generic) else value
+            for name, value in dataclasses.asdict(self._rule).items()
+        }
+        counts = (
+            *self._state[1:],
+            self.consecutive_skips,
+            self.total_skips,
+            self._skips_at_min_scale,
+        )
+        return {
+            "version": VERSION,
+            "scale": self.get_scale(),
+            **settings,
+            **dict(zip(_COUNTERS, counts, strict=True)),
+            "last_overflow": list(self.last_overflow),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Settings are restored too. A state that cannot be used changes nothing."""
+        if not isinstance(state, Mapping):
+            raise TypeError(f"a scaler's state is a dict, not {type(state).__name__}")
+        storage.parse(state, "scaler state", VERSION)
+        try:
+            rule = Rule(*(state[field.name] for field in dataclasses.fields(Rule)))
+            start = _starting(rule, "scale", state["scale"])
+            for name in _COUNTERS:
+                require_count(name, state[name], 0)
+            names = tuple(storage.field(state, "last_overflow", list, tuple))
+            if not all(isinstance(name, str) for name in names):
+                raise ValueError("its 'last_overflow' must hold names")
+        except (KeyError, TypeError, ValueError) as error:
+            problem = f"it has no {error}" if isinstance(error, KeyError) else error
+            raise ValueError(f"this is not a nanguard scaler state: {problem}") from None
+        good, bad, *skips = (int(state[name]) for name in _COUNTERS)
+        self._rule, self._state, self.last_overflow = rule, State(start.scale, good, bad), names
+        self.consecutive_skips, self.total_skips, self._skips_at_min_scale = skips
+
+    def __repr__(self) -> str:
+        return f"<LossScaler at {self.get_scale():g}, {self.total_skips} steps skipped>"
+
+    def _seen(self, found: Any, grads: Any) -> Verdict:
+        if unscaling.tracing_of(found) is not None:
+            raise TypeError(
+                "a LossScaler's own scale would be fixed when this function is compiled; inside "
+                "jit, pass scaler.state in, and use nanguard.unscale and scaler.next_state"
+            )
+        if not (isinstance(found, bool) or distributed.is_running()):
+            self._unread.append((found, grads))  # Reading it now would wait for the device.
+            return found  # type: ignore[no-any-return]
+        if found:
+            self._note_overflow(grads)
+        self._is_agreed = distributed.is_running()
+        return distributed.on_any_rank(found, self._group) if self._is_agreed else bool(found)
+
+    def _note_overflow(self, grads: Any) -> None:
+        survey, leaves = Survey((), strict=True), list(nest.walk(grads, gradients=True))
+        survey.add_leaves(leaves, lenient=True)
+        if self._report is None:
+            self._report = survey.report()
+            gives_up = self._is_at_min() and self._skips_at_min_scale + 1 >= self._patience()
+            for hear in listeners:
+                hear(self, gives_up, [(leaf.name, leaf.value) for leaf in leaves])
+
+    def _is_at_min(self) -> bool:
+        return bool(self._state.scale <= np.float32(self._rule.min_scale))
+
+    def _patience(self) -> int:
+        return max(_PATIENCE, self._rule.hysteresis)
+
+
+def _starting(rule: Rule, name: str, scale: float) -> State:
+    low, high = (float(np.float32(x)) for x in (rule.min_scale, rule.max_scale or LARGEST_SCALE))
+    require_number(name, scale, min(low, rule.min_scale), max(high, rule.max_scale or 0))
+    return State(float(np.float32(scale)))
+
+
+def _widened(loss: Any) -> Any:
+    if not str(getattr(loss, "dtype", "")).lower().endswith(("float16", "fp16")):
+        return loss
+    return loss.astype("float32") if hasattr(loss, "astype") else loss.float()
