@@ -13,16 +13,22 @@ def is_running() -> bool:
     return bool(module and module.is_available() and module.is_initialized())
 
 
-def _require(group: Any) -> Any:
+def validate(group: Any) -> None:
+    """``None`` stands for all ranks."""
+    if group is None:
+        return
     if not is_running():
         raise ValueError("group was given, but torch.distributed has not been initialised")
-    module = sys.modules["torch.distributed"]
-    if group is not None and not isinstance(group, module.ProcessGroup):
+    if not isinstance(group, sys.modules["torch.distributed"].ProcessGroup):
         raise TypeError(
             "group must be a process group that this rank is in, such as "
             f"torch.distributed.group.WORLD, not {group!r}"
         )
-    return module
+
+
+def _require(group: Any) -> Any:
+    validate(group)
+    return sys.modules["torch.distributed"]
 
 
 def on_any_rank(flag: object, group: Any) -> bool:

@@ -71,7 +71,7 @@ def parse(text: str | bytes | Mapping[str, Any], what: str, newest: int) -> Mapp
     try:
         if isinstance(text, str):
             text = text.removeprefix("\N{ZERO WIDTH NO-BREAK SPACE}")
-        data = text if isinstance(text, Mapping) else json.loads(text)
+        data = text if isinstance(text, Mapping) else json.loads(text, parse_constant=_refuse)
         version = field(data, "version", int)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"this is not a nanguard {what}: {error}") from None
@@ -81,6 +81,10 @@ def parse(text: str | bytes | Mapping[str, Any], what: str, newest: int) -> Mapp
             f"{newest}; upgrade nanguard"
         )
     return data
+
+
+def _refuse(constant: str) -> None:
+    raise ValueError(f"strict JSON has no {constant}")
 
 
 def field(data: Any, key: str, *kinds: type) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import distributed, nest
 from ..protocol import Verdict
-from ..report import Report, storage
+from ..report import storage
 from ..survey import Survey
 from . import unscaling
 from .overflow import incurable
@@ -49,11 +49,13 @@ class LossScaler:
             growth_factor, backoff_factor, growth_interval, hysteresis, min_scale, max_scale
         )
         self._state = _starting(self._rule, "init_scale", init_scale)
+        distributed.validate(group)
         self._group = group
         self.consecutive_skips = self.total_skips = self._skips_at_min_scale = 0
         self.last_overflow: tuple[str, ...] = ()
         """The names of the tensors that were non-finite in the last step that overflowed."""
-        self._report: Report | None = None
+        self._survey: Survey | None = None
+        """Of the tensors of this step's unscales that overflowed."""
         self._unread: list[tuple[Verdict, Any]] = []
         self._is_agreed = False
 
@@ -96,7 +98,8 @@ class LossScaler:
         for verdict, grads in self._unread:
             if verdict:
                 self._note_overflow(grads)
-        report, self._report, self._unread, self._is_agreed = self._report, None, [], False
+        report = None if self._survey is None else self._survey.report()
+        self._survey, self._unread, self._is_agreed = None, [], False
 
         self._skips_at_min_scale = (
             self._skips_at_min_scale + 1 if found and self._is_at_min() else 0
@@ -167,13 +170,13 @@ class LossScaler:
         return distributed.on_any_rank(found, self._group) if self._is_agreed else bool(found)
 
     def _note_overflow(self, grads: Any) -> None:
-        survey, leaves = Survey((), strict=True), list(nest.walk(grads, gradients=True))
-        survey.add_leaves(leaves, lenient=True)
-        if self._report is None:
-            self._report = survey.report()
-            gives_up = self._is_at_min() and self._skips_at_min_scale + 1 >= self._patience()
-            for hear in listeners:
-                hear(self, gives_up, [(leaf.name, leaf.value) for leaf in leaves])
+        is_first, leaves = self._survey is None, list(nest.walk(grads, gradients=True))
+        self._survey = self._survey or Survey((), strict=True)
+        self._survey.add_leaves(leaves, lenient=True)
+        self._survey.report()  # Measures them now, before they are cleared or clipped.
+        gives_up = self._is_at_min() and self._skips_at_min_scale + 1 >= self._patience()
+        for hear in listeners if is_first else ():
+            hear(self, gives_up, [(leaf.name, leaf.value) for leaf in leaves])
 
     def _is_at_min(self) -> bool:
         return bool(self._state.scale <= np.float32(self._rule.min_scale))

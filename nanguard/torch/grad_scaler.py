@@ -49,6 +49,7 @@ class GradScaler(torch.amp.GradScaler):  # type: ignore[misc]
         if self.is_enabled():
             Rule(growth_factor, backoff_factor, growth_interval, 1, min_scale, None)
             require_number("init_scale", init_scale, min_scale, LARGEST_SCALE)
+        distributed.validate(group)
         self._min_scale, self._group, self._has_warned = min_scale, group, False
         self._overflows: list[tuple[str, Any, Stats]] | None = None
         """In a step that has overflowed, each bad gradient's name, parameter and figures."""
@@ -84,9 +85,6 @@ class GradScaler(torch.amp.GradScaler):  # type: ignore[misc]
                 problem = f"it has no {error}" if isinstance(error, KeyError) else error
                 raise ValueError(f"this is not a GradScaler's state: {problem}") from None
         super().load_state_dict(state_dict)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_group": None}  # A process group cannot be pickled.
 
     def _unscale_grads_(
         self, optimizer: Any, inv_scale: Any, found_inf: Any, allow_fp16: bool

@@ -39,16 +39,31 @@ class MasterWeights(torch.optim.Optimizer):  # type: ignore[misc]
             raise TypeError(f"MasterWeights wraps an optimizer, not {type(optimizer).__name__}")
         if isinstance(optimizer, MasterWeights):
             raise TypeError("this optimizer has master weights already")
+        if any(isinstance(each, torch.optim.Optimizer) for each in vars(optimizer).values()):
+            raise TypeError(
+                f"{type(optimizer).__name__} has another optimizer inside it, which would not see "
+                "the master weights; wrap that one instead"
+            )
         self.__setstate__({"_optimizer": optimizer, "_pairs": []})
-        for group in self.param_groups:
+        for group in self._optimizer.param_groups:
             self._adopt(group)
 
     _taken: list[Callable[[Any], bool]] | None
     """For each pair, a test for the gradient that its master's was made from."""
 
-    param_groups = property(lambda self: self._optimizer.param_groups)
     state = property(lambda self: self._optimizer.state)
     defaults = property(lambda self: self._optimizer.defaults)
+
+    @property
+    def param_groups(self) -> Any:
+        """With their gradients up to date, since Lightning and others clip through these."""
+        if not self._scaled:
+            self._need_gradients()
+        return self._optimizer.param_groups
+
+    @param_groups.setter
+    def param_groups(self, groups: Any) -> None:
+        self._optimizer.param_groups = groups
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_optimizer": self._optimizer, "_pairs": self._pairs}
@@ -62,10 +77,10 @@ class MasterWeights(torch.optim.Optimizer):  # type: ignore[misc]
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self._optimizer.add_param_group(param_group)
         known = {id(pair.model) for pair in self._pairs}
-        if any(id(parameter) in known for parameter in self.param_groups[-1]["params"]):
-            self.param_groups.pop()
+        if any(id(parameter) in known for parameter in self._optimizer.param_groups[-1]["params"]):
+            self._optimizer.param_groups.pop()
             raise ValueError("some parameters appear in more than one parameter group")
-        self._adopt(self.param_groups[-1])
+        self._adopt(self._optimizer.param_groups[-1])
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for pair in self._pairs:
@@ -81,10 +96,15 @@ class MasterWeights(torch.optim.Optimizer):  # type: ignore[misc]
         """Clips the float32 gradients, and returns their norm. Call ``scaler.unscale_`` first."""
         self._need_gradients()
         self._clipped = True
-        masters = [parameter for group in self.param_groups for parameter in group["params"]]
+        masters = [
+            parameter for group in self._optimizer.param_groups for parameter in group["params"]
+        ]
         return torch.nn.utils.clip_grad_norm_(masters, max_norm, norm_type, **options)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        groups = self._optimizer.param_groups
+        if any(p.dtype in _NARROW for group in groups for p in group["params"]):
+            raise RuntimeError("the model was made 16-bit after MasterWeights; convert it first")
         self._follow_model()
         if closure is None:
             self._need_gradients()
@@ -93,14 +113,13 @@ class MasterWeights(torch.optim.Optimizer):  # type: ignore[misc]
 
             def with_master_gradients() -> Any:
                 self._update_model()  # LBFGS moves the weights between calls.
-                self._forget_gradients()
                 value = closure()
                 self._need_gradients()
                 return value
 
             loss = self._optimizer.step(with_master_gradients)
         self._update_model()
-        self._forget_gradients()
+        self._scaled = self._clipped = False
         return loss
 
     def state_dict(self) -> dict[str, Any]:
@@ -120,11 +139,10 @@ class MasterWeights(torch.optim.Optimizer):  # type: ignore[misc]
             if not isinstance(state_dict[_KEY], Mapping):
                 raise ValueError(f"this state's {_KEY!r} is not a dict")
             values = storage.parse(state_dict[_KEY], "MasterWeights state", VERSION).get("values")
-            shapes = (
-                [getattr(x, "shape", None) for x in values] if isinstance(values, list) else None
-            )
+            tensors = values if isinstance(values, list) else [None]
+            shapes = [each.shape if isinstance(each, torch.Tensor) else None for each in tensors]
             if shapes != [pair.master.shape for pair in self._pairs]:
-                raise ValueError("this state's master weights do not match the parameters' shapes")
+                raise ValueError("this state's master weights do not fit the parameters")
         self._optimizer.load_state_dict({k: v for k, v in state_dict.items() if k != _KEY})
         if values is not None:
             with torch.no_grad():
@@ -134,13 +152,16 @@ class MasterWeights(torch.optim.Optimizer):  # type: ignore[misc]
 
     def _adopt(self, group: dict[str, Any]) -> None:
         parameters = group["params"]  # In place, because LBFGS holds this very list.
+        masters: dict[int, Any] = {}
         for place, parameter in enumerate(parameters):
             if parameter.dtype not in _NARROW:
                 continue
-            master = parameters[place] = (
-                parameter.detach().float().requires_grad_(parameter.requires_grad)
-            )
-            self._pairs.append(_Pair(parameter, master, parameter._version))
+            if id(parameter) not in masters:
+                master = parameter.detach().float().requires_grad_(parameter.requires_grad)
+                masters[id(parameter)] = master
+                # No version matches at first: set-up code such as a broadcast does not change it.
+                self._pairs.append(_Pair(parameter, master, version=-1))
+            master = parameters[place] = masters[id(parameter)]
             if parameter in self.state:
                 self.state[master] = {
                     key: value.float() if getattr(value, "dtype", None) in _NARROW else value
@@ -152,7 +173,12 @@ class MasterWeights(torch.optim.Optimizer):  # type: ignore[misc]
 
     def _take_gradients(self, scale: Any = None) -> Verdict:
         """One pass unscales, checks and widens. ``scale`` is ``None`` if there is no scaler."""
-        if scale is not None and self._clipped and not self._gradients_changed():
+        if (
+            scale is not None
+            and self._clipped
+            and not self._scaled
+            and not self._gradients_changed()
+        ):
             raise RuntimeError("call scaler.unscale_(optimizer) before optimizer.clip_grad_norm_")
         sources, targets, sparse = [], [], []
         for pair in self._pairs:
@@ -169,7 +195,12 @@ class MasterWeights(torch.optim.Optimizer):  # type: ignore[misc]
             sources.append(gradient)
             targets.append(pair.gradient)
         masters = {id(pair.master) for pair in self._pairs}
-        wide = [p.grad for g in self.param_groups for p in g["params"] if id(p) not in masters]
+        wide = [
+            p.grad
+            for g in self._optimizer.param_groups
+            for p in g["params"]
+            if id(p) not in masters
+        ]
         in_place = [] if scale is None else [*sparse, *wide]
         _, found = unscale(
             [sources, in_place], 1.0 if scale is None else scale, out=[targets, in_place]
@@ -207,7 +238,6 @@ class MasterWeights(torch.optim.Optimizer):  # type: ignore[misc]
                 if pair.model._version != pair.version:
                     unchanged = pair.master.to(pair.model.dtype) == pair.model
                     pair.master.copy_(torch.where(unchanged, pair.master, pair.model))
-                    pair.version = pair.model._version
 
     def _update_model(self) -> None:
         with torch.no_grad():

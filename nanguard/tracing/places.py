@@ -87,10 +87,13 @@ def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def here(op: str, module_call: CodeType | None = None, frame: FrameType | None = None) -> Site:
+def here(
+    op: str, module_call: CodeType | None = None, frame: FrameType | None = None, model: Any = None
+) -> Site:
     """The site on the running stack. ``module_call`` is the code through which modules are run.
 
-    This is on the path of every op that autograd records, so it is one tight loop.
+    This is on the path of every op that autograd records, so it is one tight loop. With a
+    ``model`` to take names from, it does not go on to find the outermost module.
     """
     line = inside = innermost = outermost = None
     frame, user, framework = frame or sys._getframe(1), Owner.USER, Owner.FRAMEWORK
@@ -103,6 +106,8 @@ def here(op: str, module_call: CodeType | None = None, frame: FrameType | None =
                 line = Line(code.co_filename, frame.f_lineno)
             elif inside is None:
                 inside = Line(code.co_filename, frame.f_lineno)
+        if model is not None and line is not None and innermost is not None:
+            break
         frame = frame.f_back
     if innermost is None or outermost is None:
         return Site(op, line, inside)

@@ -78,7 +78,10 @@ class Sites:
         ):  # The node is a custom Function's, and we are in its forward.
             frame = next((f for f in places.frames() if f.f_code is _FUNCTION_APPLY), None)
         site = places.here(
-            op if frame is None else frame.f_locals["cls"].__name__, _MODULE_CALL, frame
+            op if frame is None else frame.f_locals["cls"].__name__,
+            _MODULE_CALL,
+            frame,
+            self._session.model,
         )
         local.ring.fill(end, self._slots.get(site) or self._new_slot(site))
 

@@ -69,7 +69,7 @@ def test_malformed_json_is_refused(report, change, cause):
         ng.Report.from_json(json.dumps({**json.loads(report.to_json()), **change}))
 
 
-@pytest.mark.parametrize("text", ["", "[]", "null", "{"])
+@pytest.mark.parametrize("text", ["", "[]", "null", "{", '{"version": 1, "min": NaN}'])
 def test_other_text_is_refused(text):
     with pytest.raises(ValueError, match="not a nanguard report"):
         ng.Report.from_json(text)

@@ -135,8 +135,15 @@ def test_a_bad_state_changes_nothing(change):
         {"growth_interval": 1.5},
         {"min_scale": 0},
         {"max_scale": 0.5},
+        {"group": "all"},
     ],
 )
 def test_bad_arguments_are_named(options):
     with pytest.raises((ValueError, TypeError), match=next(iter(options))):
         ng.LossScaler(**options)
+
+
+def test_every_unscale_of_a_step_adds_to_the_names():
+    scaler = ng.LossScaler()
+    scaler.update(scaler.unscale({"generator": INF})[1] | scaler.unscale({"critic": INF})[1])
+    assert scaler.last_overflow == ("generator", "critic")

@@ -140,3 +140,53 @@ def test_a_bad_state_changes_nothing(change):
 
 def test_training_under_a_trace_raises_no_alarm():
     assert ng.explain(Run(torch.float16).train, range(10)) is None
+
+
+def one_weight(dtype=torch.bfloat16, copies=1):
+    weight = nn.Parameter(torch.zeros(1, dtype=dtype))
+    return weight, MasterWeights(torch.optim.SGD([weight] * copies, 1.0))
+
+
+def test_clipping_through_the_groups_works_with_no_scaler():
+    weight, optimizer = one_weight()
+
+    def closure():
+        (weight * 100).backward()
+        nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0)
+
+    optimizer.step(closure)
+    assert weight.item() == -1
+
+
+def test_a_skipped_step_leaves_nothing_behind_when_no_narrow_weight_has_a_gradient():
+    weight, optimizer = one_weight(torch.float32)
+    scaler = GradScaler("cpu")
+    for slope in (torch.inf, 1.0):
+        weight.grad = None
+        scaler.scale(weight * slope).backward()
+        scaler.unscale_(optimizer)
+        optimizer.clip_grad_norm_(2.0)
+        scaler.step(optimizer)
+        scaler.update()
+    assert weight.item() == -1
+
+
+@pytest.mark.filterwarnings("ignore:.*duplicate parameters")
+def test_a_weight_listed_twice_and_set_up_unseen_steps_as_it_would_unwrapped():
+    weight, optimizer = one_weight(copies=2)
+    weight.data.fill_(8)
+    weight.backward()
+    optimizer.step()
+    assert weight.item() == 6
+
+
+def test_what_would_leave_weights_without_masters_is_refused():
+    model = nn.Linear(1, 1)
+    optimizer = MasterWeights(torch.optim.SGD(model.parameters()))
+    model.half()
+    with pytest.raises(RuntimeError, match="convert it first"):
+        optimizer.step()
+    outer = torch.optim.SGD(model.parameters())
+    outer.inner = torch.optim.SGD(model.parameters())
+    with pytest.raises(TypeError, match="inside it"):
+        MasterWeights(outer)
