@@ -10,7 +10,7 @@ from ..checks import all_finite
 from ..dispatch import Job
 from ..errors import UnreadableError, quoted
 from ..formats import BY_DTYPE, Format
-from ..frameworks.base import Destination, Tracing, unknown_dtype
+from ..frameworks.base import Adapter, Destination, Tracing, unknown_dtype
 from ..nest import Leaf
 from ..protocol import Buffer, Verdict
 from .arguments import read_dtype, read_scale, result_format, scale_value
@@ -28,7 +28,7 @@ def unscale_(x: Any, scale: Any) -> Verdict:
     for leaf in nest.walk(x, gradients=True):
         destination = _writable(leaf, "Use unscale, which returns new tensors")
         batch.add(leaf.name, destination.buffers, destination, None)
-    return batch.run(reads_matter=False)[1]
+    return batch.run(distinct(batch.jobs, reads_matter=False))[1]
 
 
 def unscale(x: Any, scale: Any, *, dtype: Any = None, out: Any = None) -> tuple[Any, Verdict]:
@@ -52,14 +52,22 @@ def unscale(x: Any, scale: Any, *, dtype: Any = None, out: Any = None) -> tuple[
         for leaf, target in _paired(leaves, out):
             destination = _writable(target, "Leave out as None to get new tensors")
             batch.add(leaf.name, leaf.ask(leaf.require_adapter().sources), destination, wanted)
-        return out, batch.run(reads_matter=True)[1]
+        return out, batch.run(distinct(batch.jobs, reads_matter=True))[1]
     for leaf in leaves:
         adapter = leaf.require_adapter()
         sources = leaf.ask(adapter.sources)
         fmt = result_format(leaf.name, sources[0].format, wanted, batch.scale)
         batch.add(leaf.name, sources, leaf.ask(adapter.allocate, fmt), wanted)
-    results, found = batch.run(reads_matter=False)
+    results, found = batch.run(distinct(batch.jobs, reads_matter=False))
     return rebuild(iter(results)), found
+
+
+def unscale_into_own(adapter: Adapter, pairs: Iterable[tuple[Any, Any]], scale: Any) -> Verdict:
+    """``unscale(out=...)`` for targets that the caller made, and that so overlap nothing."""
+    batch = _Batch(read_scale(scale))
+    for source, target in pairs:
+        batch.add("", adapter.sources(source), adapter.overwrite(target), None)
+    return batch.run(batch.jobs)[1]
 
 
 class _Batch:
@@ -67,7 +75,7 @@ class _Batch:
 
     def __init__(self, scale: float | Buffer) -> None:
         self.scale = scale
-        self._jobs: list[Job] = []
+        self.jobs: list[Job] = []
         self._destinations: list[Destination] = []
 
     def add(
@@ -84,11 +92,11 @@ class _Batch:
             fmt = result_format(name, source.format, wanted or target.format, self.scale)
             if fmt is not target.format:
                 raise ValueError(f"out for {quoted(name)} is {target.format.name}, not {fmt.name}")
-            self._jobs.append(Job(name, source, target))
+            self.jobs.append(Job(name, source, target))
         self._destinations.append(destination)
 
-    def run(self, *, reads_matter: bool) -> tuple[list[Any], Verdict]:
-        jobs, scale = distinct(self._jobs, reads_matter=reads_matter), self.scale
+    def run(self, jobs: list[Job]) -> tuple[list[Any], Verdict]:
+        scale = self.scale
         if isinstance(scale, Buffer) and not dispatch.can_take(scale, jobs):
             scale = scale_value(scale)
             for name, source, _ in jobs:

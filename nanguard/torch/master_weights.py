@@ -5,13 +5,14 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 
+from ..frameworks.torch import ADAPTER
 from ..protocol import Verdict
 from ..report import storage
-from ..scaling import unscale
+from ..scaling.unscaling import unscale_, unscale_into_own
 
 VERSION = 1
 _KEY = "master_weights"
@@ -180,7 +181,7 @@ class MasterWeights(torch.optim.Optimizer):  # type: ignore[misc]
             and not self._gradients_changed()
         ):
             raise RuntimeError("call scaler.unscale_(optimizer) before optimizer.clip_grad_norm_")
-        sources, targets, sparse = [], [], []
+        dense, sparse = [], []
         for pair in self._pairs:
             pair.master.grad = None
             if (gradient := pair.model.grad) is None:
@@ -192,8 +193,7 @@ class MasterWeights(torch.optim.Optimizer):  # type: ignore[misc]
             if pair.gradient is None:
                 pair.gradient = torch.empty_like(pair.master)
             pair.master.grad = pair.gradient
-            sources.append(gradient)
-            targets.append(pair.gradient)
+            dense.append((gradient, pair.gradient))
         masters = {id(pair.master) for pair in self._pairs}
         wide = [
             p.grad
@@ -201,13 +201,12 @@ class MasterWeights(torch.optim.Optimizer):  # type: ignore[misc]
             for p in g["params"]
             if id(p) not in masters
         ]
-        in_place = [] if scale is None else [*sparse, *wide]
-        _, found = unscale(
-            [sources, in_place], 1.0 if scale is None else scale, out=[targets, in_place]
-        )
+        found: Any = unscale_into_own(ADAPTER, dense, 1.0 if scale is None else scale)
+        if scale is not None:
+            found = found | unscale_([*sparse, *wide], scale)
         self._taken = [_mark(pair.model.grad) for pair in self._pairs]
         self._scaled, self._clipped = scale is not None, False
-        return found
+        return cast(Verdict, found)
 
     def _need_gradients(self) -> None:
         if not self._gradients_changed():

@@ -261,19 +261,29 @@ def _around(
         return tracer.call(function, name, args, kwargs, reflected=reflected)
 
 
+@functools.cache
+def _wrapped_ops() -> list[tuple[Any, dict[str, Any], dict[str, Any]]]:
+    """Each module that holds ops, its own, and ours. Made once, for there are over a thousand."""
+    # Some modules import an op by name, and call it without going through _C_ops.
+    ours = {
+        id(op): patches.wrapped(op, "paddle", functools.partial(_around, name, False))
+        for name, op in vars(paddle._C_ops).items()
+        if inspect.isbuiltin(op)
+    }
+    found = []
+    for module in [m for name, m in list(sys.modules.items()) if _HOLDS_OPS.fullmatch(name)]:
+        if own := {name: op for name, op in vars(module).items() if id(op) in ours}:
+            found.append((module, own, {name: ours[id(op)] for name, op in own.items()}))
+    return found
+
+
 @patches.shared
 def _hooks(undo: contextlib.ExitStack) -> None:
-    # Some modules import an op by name, and call it without going through _C_ops.
-    names = {id(f): name for name, f in vars(paddle._C_ops).items() if inspect.isbuiltin(f)}
-    modules = [m for name, m in list(sys.modules.items()) if _HOLDS_OPS.fullmatch(name)]
-    ops = [
-        (owner, attribute, names[id(value)])
-        for owner in modules
-        for attribute, value in vars(owner).items()
-        if id(value) in names
-    ]
+    for module, own, ours in _wrapped_ops():
+        patches.swap(module, own, ours)
+        undo.callback(patches.swap, module, ours, own)
     methods = [(paddle.Tensor, method, name) for method, name in _METHODS.items()]
-    for owner, attribute, name in (*ops, *methods, (paddle, "to_tensor", "input")):
+    for owner, attribute, name in (*methods, (paddle, "to_tensor", "input")):
         around = functools.partial(_around, name, attribute.startswith("__r"))
         patches.wrap(undo, owner, attribute, "paddle", around)
     paddle_training.install(undo)

@@ -72,8 +72,17 @@ def wrap(
 
     With no tracer's name, its first argument is the session.
     """
-    original, own = getattr(owner, name), vars(owner).get(name, _MISSING)
+    own, wrapper = vars(owner).get(name, _MISSING), wrapped(getattr(owner, name), tracer, around)
 
+    def restore() -> None:
+        if vars(owner).get(name) is wrapper:  # Or else it has been wrapped again, and ours is idle.
+            delattr(owner, name) if own is _MISSING else setattr(owner, name, own)
+
+    setattr(owner, name, wrapper)
+    undo.callback(restore)
+
+
+def wrapped(original: Any, tracer: str | None, around: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         session = current()
@@ -82,12 +91,13 @@ def wrap(
             original(*args, **kwargs) if first is None else around(first, original, *args, **kwargs)
         )
 
-    def restore() -> None:
-        if vars(owner).get(name) is wrapper:  # Or else it has been wrapped again, and ours is idle.
-            delattr(owner, name) if own is _MISSING else setattr(owner, name, own)
+    return wrapper
 
-    setattr(owner, name, wrapper)
-    undo.callback(restore)
+
+def swap(module: Any, old: dict[str, Any], new: dict[str, Any]) -> None:
+    """Many functions of a module at once, leaving alone any that someone else has replaced."""
+    names = vars(module)
+    names.update({name: new[name] for name, value in old.items() if names.get(name) is value})
 
 
 def is_pool_thread(thread: threading.Thread) -> bool:
