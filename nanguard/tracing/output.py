@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import json
 import logging
-import os
 import re
 from collections.abc import Hashable, Sequence
-from pathlib import Path
-from typing import Any
 
 from ..formats import FLOAT16_OVERFLOW
 from ..protocol import Stats
 from ..report import Level, storage
 from ..report.document import Line
+from ..report.events import LogFile
 from ..report.finding import Finding
 from ..report.log import LOGGER, log
 from ..report.summary import largest, number
@@ -21,32 +18,8 @@ from .operands import Operand
 from .ops import Op
 from .options import Options
 
-LOG_VERSION = 1
-
 _PADDLE_DTYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
 _MOST_REMEMBERED = 10_000
-
-
-class LogFile:
-    """Each line is one write, so a killed process leaves whole lines."""
-
-    def __init__(self, path: Path, rank: int | None) -> None:
-        name = path.name if rank is None else f"{path.stem}.rank{rank}{path.suffix}"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self._file = open(path.with_name(name), "ab+", buffering=0)  # noqa: SIM115
-        if self._file.seekable() and self._file.seek(0, os.SEEK_END):
-            self._file.seek(-1, os.SEEK_END)
-            if self._file.read(1) != b"\n":  # A full disk can still cut a line short.
-                self._file.write(b"\n")
-
-    def write(self, line: str) -> None:
-        self._file.write(f"{line}\n".encode(errors="backslashreplace"))
-
-    def record(self, kind: str, **fields: Any) -> None:
-        self.write(json.dumps({"version": LOG_VERSION, "type": kind, **fields}, allow_nan=False))
-
-    def close(self) -> None:
-        self._file.close()
 
 
 class Output:
