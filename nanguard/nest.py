@@ -7,7 +7,7 @@ import copy
 import dataclasses
 import functools
 import os
-from collections import UserString
+from collections import UserDict, UserString
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, ValuesView
 from typing import Any, NamedTuple, TypeVar
 
@@ -140,6 +140,38 @@ def _flatten(value: Any, name: str, leaves: list[Leaf], ancestors: set[int]) -> 
     return lambda new: kind.rebuild([part(new) for part in parts])
 
 
+def plain_leaves(x: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """Whatever is inside dicts, lists, tuples and dataclasses. No other object is opened."""
+    if (node := _plain_node(x, depth)) is None:
+        yield name, x
+    else:
+        for key, value in node.children:
+            yield from plain_leaves(value, join(name, key), depth + 1)
+
+
+def mapped(x: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
+    """A like nest, with ``change`` applied to each of its ``plain_leaves``."""
+    if (node := _plain_node(x, depth)) is None:
+        return change(x)
+    return node.rebuild([mapped(value, change, depth + 1) for _, value in node.children])
+
+
+def with_children(x: Any, change: Callable[[Any], Any]) -> Any:
+    """The same, for the first level alone."""
+    return mapped(x, change, _DEEPEST_PLAIN - 1)
+
+
+def _plain_node(value: Any, depth: int) -> Node | None:
+    """One that is too deep may be a cycle, and one that is too long is a data set."""
+    if isinstance(value, (dict, list, tuple, UserDict)):
+        is_plain = len(value) <= _LONGEST_PLAIN
+    else:
+        is_plain = dataclasses.is_dataclass(value) and not frameworks.adapter_for(type(value))
+    node = _classify(value, "", gradients=False) if is_plain and depth < _DEEPEST_PLAIN else None
+    return node if isinstance(node, Node) else None
+
+
+_DEEPEST_PLAIN, _LONGEST_PLAIN = 12, 4096
 _PASSED_OVER = object()
 _TEXT = (str, bytes, bytearray, UserString)
 

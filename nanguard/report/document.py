@@ -6,6 +6,7 @@ Any string in a document may come from a file. Each renderer escapes all of them
 from __future__ import annotations
 
 import html
+import os
 import sys
 from collections.abc import Container, Iterator, Sequence
 from typing import IO, Literal, NamedTuple
@@ -45,6 +46,7 @@ Document = list[Line | Table | Fields]
 
 INDENT, GAP = 2, 2
 _WIDEST_ALIGNED = 100  # One enormous name should not push every other row out of sight.
+_USUAL_WIDTH = 80
 _COLOURS = {"bad": "#d32f2f", "warn": "#b26a00", "good": "#2e7d32", "dim": "#757575"}
 
 
@@ -93,6 +95,16 @@ def _aligned(rows: Sequence[Sequence[str]], numeric: Container[int]) -> Iterator
             padding = " " * (widths[column] - width_of(cell))
             cells.append(padding + cell if column in numeric else cell + padding)
         yield (" " * INDENT + (" " * GAP).join(cells)).rstrip()
+
+
+def terminal_width(file: IO[str] | None) -> int:
+    """Of the terminal that ``file`` is, which need not be that of the standard streams."""
+    if (columns := os.environ.get("COLUMNS", "")).isdecimal() and int(columns):
+        return int(columns)
+    try:
+        return os.get_terminal_size((file or sys.stdout).fileno()).columns or _USUAL_WIDTH
+    except (OSError, ValueError, AttributeError):
+        return _USUAL_WIDTH
 
 
 def width_of(text: str) -> int:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 import re
 from collections.abc import Iterator, Sequence
 from typing import IO
@@ -15,25 +13,17 @@ from rich.padding import Padding
 from rich.text import Text
 
 from ..errors import printable
-from .document import GAP, INDENT, Document, Fields, Line, Table, Tone, width_of
+from .document import GAP, INDENT, Document, Fields, Line, Table, Tone, terminal_width, width_of
 
 _STYLES = {"plain": "", "bad": "bold red", "warn": "yellow", "good": "green", "dim": "dim"}
 _NARROWEST_NAME = 18
 
 
 def render(document: Document, file: IO[str]) -> str:
-    console = Console(file=file, force_jupyter=False, width=_width(file), height=25)
+    console = Console(file=file, force_jupyter=False, width=terminal_width(file), height=25)
     with console.capture() as capture:
         console.print(Fitted(document))
     return capture.get()
-
-
-def _width(file: IO[str]) -> int | None:
-    """Rich would measure the standard streams, which need not be this terminal."""
-    if not os.environ.get("COLUMNS", "").isdecimal():
-        with contextlib.suppress(OSError, ValueError, AttributeError):
-            return os.get_terminal_size(file.fileno()).columns or None
-    return None
 
 
 class Fitted:
@@ -60,11 +50,15 @@ def _text(text: str, tone: Tone = "plain") -> Text:
     return Text(printable(text), _STYLES[tone], overflow="fold")
 
 
-def _name(name: str, tone: Tone, room: int) -> Text:
+def wrapped(name: str, room: int) -> list[str]:
     """Broken after its dots where possible."""
     parts = re.findall(r"[^.:/]*[.:/]|[^.:/]+", printable(name))
     pieces = [piece for part in parts for piece in chop_cells(part, max(room, 2))]
-    return Text("\n".join(_packed(pieces, room, "")), _STYLES[tone], overflow="fold")
+    return _packed(pieces, room, "")
+
+
+def _name(name: str, tone: Tone, room: int) -> Text:
+    return Text("\n".join(wrapped(name, room)), _STYLES[tone], overflow="fold")
 
 
 def _indented(renderable: RenderableType, steps: int = 1) -> Padding:

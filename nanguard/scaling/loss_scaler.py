@@ -99,7 +99,7 @@ class LossScaler:
             if verdict:
                 self._note_overflow(grads)
         report = None if self._survey is None else self._survey.report()
-        self._survey, self._unread, self._is_agreed = None, [], False
+        self._start_step()
 
         self._skips_at_min_scale = (
             self._skips_at_min_scale + 1 if found and self._is_at_min() else 0
@@ -154,6 +154,9 @@ class LossScaler:
 
     def __repr__(self) -> str:
         return f"<LossScaler at {self.get_scale():g}, {self.total_skips} steps skipped>"
+
+    def _start_step(self) -> None:
+        self._survey, self._unread, self._is_agreed = None, [], False
 
     def _seen(self, found: Any, grads: Any) -> Verdict:
         if unscaling.tracing_of(found) is not None:

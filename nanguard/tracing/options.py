@@ -57,6 +57,13 @@ class Options:
     steps: tuple[Container[int], ...] | None
     log: Path | None
     paddle_format: bool
+    is_silent: bool = False
+
+    @classmethod
+    def silent(cls) -> Options:
+        """For a replay, which must neither raise nor print, whatever the environment says."""
+        none: frozenset[str] = frozenset()
+        return cls(Level.WARN, False, none, none, none, (), None, None, False, is_silent=True)
 
     @classmethod
     def parse(cls, **given: Any) -> Options:

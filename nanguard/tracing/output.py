@@ -64,7 +64,7 @@ class Output:
             return
         if self._file and not self._options.paddle_format:
             self._file.record("finding", finding=finding.to_data())
-        if printed:
+        if printed and not self._options.is_silent:
             log(finding.document())
 
     def _as_paddle_does(self, op: Op, output: Operand) -> None:

@@ -21,15 +21,9 @@ def install(undo: contextlib.ExitStack) -> None:
     patches.wrap(undo, paddle.optimizer.Optimizer, "clear_grad", "paddle", _clear)
     patches.wrap(undo, paddle.nn.Layer, "clear_gradients", "paddle", _clear)
     patches.wrap(undo, paddle.amp.GradScaler, "step", "paddle", _scaler_step)
-    for cls in set(_family(paddle.optimizer.Optimizer)):
+    for cls in patches.family(paddle.optimizer.Optimizer):
         if "step" in vars(cls):
             patches.wrap(undo, cls, "step", "paddle", _step)
-
-
-def _family(cls: Any) -> Iterator[type]:
-    yield cls
-    for subclass in cls.__subclasses__():
-        yield from _family(subclass)
 
 
 def _backward(tracer: PaddleTracer, backward: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:

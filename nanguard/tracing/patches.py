@@ -72,7 +72,11 @@ def wrap(
 
     With no tracer's name, its first argument is the session.
     """
-    own, wrapper = vars(owner).get(name, _MISSING), wrapped(getattr(owner, name), tracer, around)
+    replace(undo, owner, name, wrapped(getattr(owner, name), tracer, around))
+
+
+def replace(undo: contextlib.ExitStack, owner: Any, name: str, wrapper: Any) -> None:
+    own = vars(owner).get(name, _MISSING)
 
     def restore() -> None:
         if vars(owner).get(name) is wrapper:  # Or else it has been wrapped again, and ours is idle.
@@ -92,6 +96,11 @@ def wrapped(original: Any, tracer: str | None, around: Callable[..., Any]) -> Ca
         )
 
     return wrapper
+
+
+def family(cls: type) -> set[type]:
+    """The class, and all that derive from it."""
+    return {cls}.union(*map(family, cls.__subclasses__()))
 
 
 def swap(module: Any, old: dict[str, Any], new: dict[str, Any]) -> None:

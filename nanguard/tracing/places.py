@@ -115,6 +115,11 @@ def here(
     return Site(op, line, inside, weakref.ref(module), weakref.ref(root))
 
 
+def run_closure(closure: Callable[[], Any]) -> Any:
+    """Marks the stack: a closure or a replay runs the forward pass inside an optimizer's step."""
+    return closure()
+
+
 def module_paths(site: Site, model: Any) -> Iterator[tuple[Any, str]]:
     """The modules around the site's, with dotted paths from the model or the outermost module."""
     module = site.module and site.module()

@@ -78,6 +78,8 @@ class Session:
         self.harm: Harm | None = None
         """The first."""
         self.first_origin: Finding | None = None
+        self.sent: Harm | None = None
+        """The first bad value of this rank's own that went into a collective."""
         self.roots: weakref.WeakSet[Any] = weakref.WeakSet()
         """The outermost modules that have been called."""
         self.crashes, self.training = Crashes(self), Training(self)

@@ -87,6 +87,9 @@ class TorchTracer(Tracer):
             kinds = Kinds.ALL if operator.name == "multinomial" else Kinds.NAN
             what = f"decided the result of {operator.name}"
             session.report(self._harm_of_inputs(call, operator, what, kinds))
+        elif role == "communication" and session.sent is None and self.is_marked(arguments):
+            harm = self._harm_of_inputs(call, operator, "was sent to the other ranks", Kinds.ALL)
+            session.sent = harm if harm and harm.finding.cause not in causes.FORESEEN else None
         elif role == "escape" and is_bad(first):
             session.blame.escape(call.inputs()[0], self._op(call, operator))
 

@@ -111,7 +111,7 @@ class Sites:
             code = frame.f_code
             if code.co_name == "_engine_run_backward":
                 break
-            if code.co_filename == _CHECKPOINT or code is run_closure.__code__:
+            if code.co_filename == _CHECKPOINT or code is places.run_closure.__code__:
                 return site, "forward"
             if node is None and code.co_filename.startswith(_OPTIMIZING):
                 return site, "optimizer"
@@ -133,11 +133,6 @@ class Sites:
         wanted = _op_of(node).replace("_", "").lower()
         matching = (site for site in sites if site.op.replace("_", "").lower() == wanted)
         return next(matching, sites[0] if sites else None)
-
-
-def run_closure(closure: Any) -> Any:
-    """Marks the stack: Lightning and LBFGS run the forward pass inside ``step()``."""
-    return closure()
 
 
 def is_clipping() -> bool:

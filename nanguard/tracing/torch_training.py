@@ -13,7 +13,6 @@ from torch.optim import optimizer as optimizers
 from ..frameworks.torch import optimizer_parameters
 from . import patches, places
 from .operands import Kinds
-from .torch_sites import run_closure
 from .training import is_bad
 
 if TYPE_CHECKING:
@@ -139,7 +138,7 @@ def _before_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
 
     @functools.wraps(closure, updated=())
     def judged() -> Any:
-        loss = run_closure(closure)
+        loss = places.run_closure(closure)
         judge()
         return loss
 

@@ -1,5 +1,6 @@
 """Expected values worked out by NumPy in float64, and ways to run a fresh interpreter."""
 
+import concurrent.futures
 import os
 import subprocess
 import sys
@@ -46,3 +47,15 @@ def run_cli(*arguments, **options):
     assert "Traceback" not in result.stderr
     assert "internal error" not in result.stderr
     return result
+
+
+def run_two_ranks(script, *arguments):
+    """The results of a script that must succeed, given its rank, on loopback."""
+
+    def one_rank(rank):
+        return run(script, rank, *arguments, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(one_rank, range(2)))
+    assert [result.returncode for result in results] == [0, 0], "".join(r.stderr for r in results)
+    return results

@@ -1,20 +1,13 @@
-import concurrent.futures
 from pathlib import Path
 
 import pytest
 
 import nanguard as ng
-from support import run
+from support import run_two_ranks
 
 
 def test_two_ranks_reach_one_verdict_under_ddp_and_fsdp2(tmp_path):
-    def one_rank(rank):
-        script = Path(__file__).with_name("two_ranks.py")
-        return run(script, rank, tmp_path / "store", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
-
-    with concurrent.futures.ThreadPoolExecutor(2) as pool:
-        results = list(pool.map(one_rank, range(2)))
-    assert [result.returncode for result in results] == [0, 0], "".join(r.stderr for r in results)
+    run_two_ranks(Path(__file__).with_name("two_ranks.py"), tmp_path / "store")
 
 
 @pytest.mark.parametrize("call", [ng.all_finite, ng.scan])

@@ -1,0 +1,83 @@
+"""The guard's own time in a training step.
+
+A step's time varies by more than the guard takes, so the two are not told apart by subtraction of
+whole steps. Within each guarded step, the time spent in the step's own four parts is taken off.
+"""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from harness import print_table, verdict
+from training import MID_SIZED, TINY, Run, Size
+
+import nanguard as ng
+
+
+class _Clock:
+    def __init__(self) -> None:
+        self.spent = 0.0
+
+    def timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            start = time.perf_counter()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self.spent += time.perf_counter() - start
+
+        return wrapper
+
+
+def _shares(size: Size, rounds: int) -> tuple[float, float, float]:
+    """The seconds of a step's own work, and the guard's and a loop's time as shares of that."""
+    run, clock, backward = Run(size), _Clock(), torch.autograd.backward
+    model, optimizer = run.model, run.optimizer
+    optimizer.step, optimizer.zero_grad = map(clock.timed, (optimizer.step, optimizer.zero_grad))
+    forward = clock.timed(model)
+
+    def step(tokens: Any, check: Callable[..., Any] = lambda *_: None) -> None:
+        optimizer.zero_grad()
+        loss = forward(tokens, labels=tokens).loss
+        loss.backward()
+        check([loss, *(parameter.grad for parameter in model.parameters())])
+        optimizer.step()
+        check(model.parameters())
+        clock.timed(kept.append)(loss)  # Freeing the graph is the step's own work.
+
+    def by_hand(tensors: Any) -> None:
+        assert all(torch.isfinite(tensor).all() for tensor in tensors)
+
+    kept: list[Any] = []
+    guarded = ng.Guard(model, optimizer)(step)
+    calls = lambda: step(run.tokens), lambda: guarded(run.tokens), lambda: step(run.tokens, by_hand)
+    own: list[float] = []
+    extra: list[list[float]] = [[], [], []]
+    torch.autograd.backward = clock.timed(backward)
+    try:
+        for _ in range(rounds):
+            for call, samples in zip(calls, extra, strict=True):
+                kept.clear()
+                clock.spent, start = 0.0, time.perf_counter()
+                call()
+                samples.append(time.perf_counter() - start - clock.spent)
+                own.append(clock.spent)
+    finally:
+        torch.autograd.backward = backward
+    whole = statistics.median(own)
+    plain, guard, loop = map(statistics.median, extra)
+    return whole, (guard - plain) / whole, (loop - plain) / whole
+
+
+def run() -> None:
+    rows = []
+    for size, rounds, target in (TINY, 150, 0.05), (MID_SIZED, 9, 0.01):
+        whole, guard, loop = _shares(size, rounds)
+        figures = f"{1e3 * whole:.1f}", f"{guard:.2%}", f"{loop:.1%}", f"≤ {target:.0%}"
+        rows.append([str(size), *figures, verdict(guard <= target)])
+    headers = "model", "step, ms", "guard", "isfinite loop", "target", ""
+    print_table("A guard's own time in a GPT-2 training step", headers, rows)

@@ -1,0 +1,80 @@
+"""A guard's incidents, and which of them are repeats."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from .incident import Incident
+
+MOST_INCIDENTS = 64
+_MOST_SIGNATURES = 1024
+
+
+@dataclass(eq=False)
+class _Culprit:
+    first: Incident
+    count: int = 1
+
+
+class History:
+    """A signature is what can be seen of a fault without a replay."""
+
+    def __init__(self) -> None:
+        self.incidents: list[Incident] = []
+        self._by_signature: dict[Hashable, _Culprit] = {}
+        self._by_place: dict[Hashable, _Culprit] = {}
+        self._last: tuple[Hashable, _Culprit] | None = None
+
+    def knows(self, signature: Hashable, *, is_exact: bool, in_a_row: bool) -> bool:
+        """Different faults may share a signature that is not exact, unless they come in a row."""
+        culprit = self._by_signature.get(signature)
+        if culprit is None:
+            return False
+        finding = culprit.first.finding
+        is_bad_data = finding is not None and finding.phase == "input"
+        return (
+            (is_exact and finding is not None)
+            or is_bad_data
+            or (in_a_row and self._last == (signature, culprit))
+        )
+
+    def repeat(self, signature: Hashable, incident: Incident) -> Incident:
+        """With no signature, it is taken for more of the last incident."""
+        if signature is None and self._last is not None:
+            return self._add(*self._last, incident)
+        return self._add(signature, self._by_signature[signature], incident)
+
+    def is_new(self, signature: Hashable, incident: Incident) -> bool:
+        return _place(signature, incident) not in self._by_place
+
+    def add(self, signature: Hashable, incident: Incident) -> Incident:
+        culprit = self._by_place.setdefault(_place(signature, incident), _Culprit(incident, 0))
+        return self._add(signature, culprit, incident)
+
+    def _add(self, signature: Hashable, culprit: _Culprit, incident: Incident) -> Incident:
+        culprit.count += 1
+        first = culprit.first
+        incident = dataclasses.replace(
+            incident,
+            finding=incident.finding or first.finding,
+            note=incident.note or first.note,
+            rank=first.rank if incident.rank is None else incident.rank,
+            count=culprit.count,
+        )
+        self._by_signature[signature], self._last = culprit, (signature, culprit)
+        self.incidents.append(incident)
+        if len(self.incidents) > MOST_INCIDENTS:  # A repeat says the least, so it goes first.
+            earlier = self.incidents[:-1]
+            del self.incidents[next((n for n, each in enumerate(earlier) if each.count > 1), 0)]
+        for table, most in (self._by_signature, _MOST_SIGNATURES), (self._by_place, MOST_INCIDENTS):
+            if len(table) > most:
+                del table[next(iter(table))]
+        return incident
+
+
+def _place(signature: Hashable, incident: Incident) -> Hashable:
+    if (finding := incident.finding) is None:
+        return signature
+    return finding.op, finding.phase, finding.module, finding.file, finding.line, finding.rank

@@ -1,0 +1,197 @@
+"""What a guard keeps from one call to the next, and how a call is begun and ended."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .. import distributed
+from ..errors import NonFiniteError
+from ..scaling.rule import require_count
+from ..tracing import patches
+from . import hooks, layers
+from .call import Call
+from .inquiry import Inquiry
+from .recording import Recording
+from .scalers import Scaler
+from .subject import Subject
+
+ACTIONS = ("raise", "skip", "warn")
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    on_nonfinite: str = "raise"
+    replay: bool = True
+    max_consecutive: int = 10
+    dump_dir: PathLike | None = None
+    log: PathLike | None = None
+    log_every: int = 100
+    group: Any = None
+
+    def __post_init__(self) -> None:
+        if self.on_nonfinite not in ACTIONS:
+            raise ValueError(
+                f"on_nonfinite cannot be {self.on_nonfinite!r}; choose from: {', '.join(ACTIONS)}"
+            )
+        if not isinstance(self.replay, bool):
+            raise TypeError(f"replay must be True or False, not {self.replay!r}")
+        require_count("max_consecutive", self.max_consecutive, 1)
+        require_count("log_every", self.log_every, 1)
+        distributed.validate(self.group)
+        for name, path in ("dump_dir", self.dump_dir), ("log", self.log):
+            if path is not None and not isinstance(path, (str, os.PathLike)):
+                raise TypeError(f"{name} must be a path, not {path!r}")
+
+
+class Keeper:
+    def __init__(
+        self, subject: Subject, settings: Settings, scalers: Sequence[Scaler] = ()
+    ) -> None:
+        self.subject, self._settings, self.scalers = subject, settings, scalers
+        self.action, self.replays = settings.on_nonfinite, settings.replay
+        self.max_consecutive = settings.max_consecutive
+        self.why_no_replay = "The step was not replayed, since replay is off."
+        self.inquiry = Inquiry(
+            settings.group,
+            alone=not subject.optimizers and settings.group is None,
+            dump_dir=_writable(settings.dump_dir, "dump_dir", is_folder=True),
+            log=_writable(settings.log, "log", is_folder=False),
+        )
+        self.in_a_row = self.total = 0
+        self.is_spoiled = False
+        """A call that only accumulated has tripped, and the step that it was for is yet to come."""
+        self.is_ruined = False
+        """The weights are known to be bad."""
+        self.interleaves: bool | None = None if len(subject.optimizers) > 1 else False
+        """Whether a backward pass follows a step within one call. ``None`` until that is known."""
+        self.has_seen_a_step = self.has_stepped_outside = self._copies_all = False
+        self.call: Call | None = None
+        self._last_logged: int | None = None
+        self._between = contextlib.ExitStack()
+        kit = subject.kit
+        self._gates = [hooks.Gate(kit, o, self._listener) for o in subject.optimizers if kit]
+
+    @contextlib.contextmanager
+    def guarding(
+        self,
+        step: int,
+        function: Callable[..., Any] | None,
+        args: tuple[Any, ...] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Iterator[Call]:
+        """Around a call, which must end with ``finish``. ``function`` can run it again."""
+        recording = None
+        if function is not None and (
+            self.replays or self._settings.dump_dir or not self.subject.kit
+        ):
+            arguments = args, kwargs or {}
+            recording = Recording(self.subject, function, *arguments, copy_all=self._copies_all)
+        call, failed = Call(self, step, recording), True
+        with contextlib.ExitStack() as stack:
+            self._between.close()
+            self.is_spoiled &= not self.has_stepped_outside
+            self.has_stepped_outside = False
+            self._install(stack, call)
+            self.call = call
+            try:
+                yield call
+                failed = False
+            except NonFiniteError as error:  # As a scaler raises when it gives up.
+                if call.incident is not None:
+                    error.finding = error.finding or call.incident.finding
+                raise
+            finally:
+                self.call = None
+                stack.close()
+                call.close(failed=failed)
+                self._learn_from(call, failed)
+
+    def release(self) -> None:
+        """For the end of a run."""
+        self._between.close()
+        self.is_spoiled = False
+
+    def _install(self, stack: contextlib.ExitStack, call: Call) -> None:
+        stack.enter_context(hooks.heard_by(call))
+        stack.enter_context(hooks.own_scalers())
+        if self._gates and self.subject.kit:
+            stack.enter_context(self.subject.kit.listening())
+        self._install_gates(stack)
+        is_due = call.step % self._settings.log_every == 0 and call.step != self._last_logged
+        if self.inquiry.log is not None and is_due:
+            self._last_logged, call.gradient_sizes = call.step, {}
+            outputs = layers.Outputs(self.subject, stack)
+            call.output_sizes = outputs.largest
+            stack.callback(self._log, call)
+
+    def _install_gates(self, stack: contextlib.ExitStack) -> None:
+        for gate in self._gates:
+            gate.install(stack)
+        if self.is_spoiled and (kit := self.subject.kit):
+            clears = [(each, name) for each in self.subject.optimizers for name in kit.clears]
+            for owner, name in [*clears, (kit.model, kit.model_clears)]:
+                patches.replace(stack, owner, name, self._forgiving(getattr(owner, name)))
+
+    def _forgiving(self, clear: Any) -> Any:
+        """A program that clears the gradients has given up the spoiled step by itself."""
+
+        @functools.wraps(clear)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            self.is_spoiled &= hooks.is_replaying()
+            return clear(*args, **kwargs)
+
+        return wrapper
+
+    def _learn_from(self, call: Call, failed: bool) -> None:
+        is_whole = call.has_updated or not self.has_seen_a_step
+        if not (failed or call.incident or call.is_dropped or self.is_spoiled) and is_whole:
+            self.in_a_row = 0
+        if self.interleaves is None and call.has_stepped_all():
+            self.interleaves = False
+        self._copies_all |= call.recording is not None and call.recording.lost_an_argument()
+        if self.is_spoiled:  # The step may be taken outside the guarded function.
+            self._install_gates(self._between)
+
+    def _listener(self) -> hooks.Listener | None:
+        if self.call is None:
+            return _Outside(self) if self.is_spoiled else None
+        last = hooks.listeners()[-1:]
+        return last[0] if last and last[0].is_replay else self.call
+
+    def _log(self, call: Call) -> None:
+        names = self.subject.names()
+        weights = layers.by_layer((names[id(p)], p) for p in self.subject.all_parameters())
+        sizes = {"outputs": call.output_sizes, "gradients": call.gradient_sizes, "weights": weights}
+        self.inquiry.record("layers", step=call.step, **sizes)
+
+
+class _Outside(hooks.Listener):
+    """Drops the step that a spoiled call was gathering gradients for."""
+
+    def __init__(self, keeper: Keeper) -> None:
+        self._keeper = keeper
+
+    def allows(self, optimizer: Any, scaler: Scaler | None) -> bool:
+        self._keeper.has_stepped_outside = True
+        return self._keeper.action != "skip"
+
+
+def _writable(path: PathLike | None, name: str, *, is_folder: bool) -> Path | None:
+    """A bad path is an error now, and not at the first incident."""
+    if path is None:
+        return None
+    whole = Path(path).expanduser().absolute()
+    nearest = next(each for each in (whole, *whole.parents) if each.exists())
+    if nearest.is_dir() != (is_folder or nearest != whole):
+        kind = "folder" if nearest.is_dir() else "file"
+        raise ValueError(f"{name} cannot be {whole}: {nearest} is a {kind}")
+    if not os.access(nearest, os.W_OK):
+        raise PermissionError(f"{name} cannot be {whole}: {nearest} is not writable")
+    return whole

@@ -1,0 +1,199 @@
+"""The guard's kit for Paddle."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+from paddle.amp.grad_scaler import OptimizerState
+
+from ..frameworks.paddle import optimizer_parameters
+from ..tracing import patches
+from . import hooks
+from .kit import Context, Kit, Settings, Undo
+from .scalers import Scaler
+
+_STATISTICS = ("_mean", "_variance", "weight_u", "weight_v")  # Paddle keeps them as parameters.
+_DIVISORS = ("moment2", "mean_square", "moment", "inf_norm", "_avg_squared_grad")
+
+
+class PaddleScaler(Scaler):
+    def is_on(self) -> bool:
+        return bool(self.scaler.is_enable())
+
+    def scale(self) -> float:
+        return float(self.scaler._scale)
+
+    def is_at_floor(self) -> bool:
+        return self.scale() < 1 or not self.scaler._use_dynamic_loss_scaling
+
+    def will_skip(self, optimizer: Any) -> bool:
+        stage = self.scaler._optimizer_states[id(optimizer)]["state"]
+        return stage is OptimizerState.INIT or bool(self.scaler._found_inf)
+
+    def forgo(self, optimizer: Any) -> None:
+        self.scaler._cache_found_inf = True
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        self.scaler._optimizer_states = copy.copy(self.scaler._optimizer_states)
+        self.scaler._optimizer_states.clear()
+
+
+class PaddleKit(Kit):
+    name, children = "paddle", "_sub_layers"
+    tensor, model, optimizer = paddle.Tensor, paddle.nn.Layer, paddle.optimizer.Optimizer
+    scaler, scaler_adapter = paddle.amp.AmpScaler, PaddleScaler
+    steps, clears, model_clears = ("step", "minimize"), ("clear_grad",), "clear_gradients"
+
+    def buffers(self, module: Any) -> list[tuple[Any, str, Any]]:
+        held = module._parameters
+        statistics = [(held, key, held.get(key)) for key in _STATISTICS if key in held]
+        own = [each for each in statistics if self.has_values(each[2]) and each[2].stop_gradient]
+        return [*super().buffers(module), *own]
+
+    def bare(self, model: Any) -> Any:
+        return model._layers if isinstance(model, paddle.DataParallel) else model
+
+    def bundle(self, models: Mapping[str, Any]) -> Any:
+        bundle = paddle.nn.Layer()
+        bundle._sub_layers.update(models)
+        return bundle
+
+    def on_output(self, module: Any, hook: Callable[[Any], None]) -> Undo:
+        def heard(_: Any, __: Any, output: Any) -> None:
+            if paddle.in_dynamic_mode():
+                hook(output)
+
+        remove: Undo = module.register_forward_post_hook(heard).remove
+        return remove
+
+    def set_training(self, module: Any, training: bool) -> None:
+        module.train() if training else module.eval()
+
+    def has_values(self, tensor: Any) -> bool:
+        return tensor is not None and bool(tensor._is_initialized())
+
+    def nbytes(self, tensor: Any) -> int:
+        return int(tensor.size * tensor.element_size())
+
+    def version(self, tensor: Any) -> int:
+        return int(tensor.inplace_version)
+
+    def copy(self, tensor: Any) -> Any:
+        result = tensor.detach().clone()
+        result.stop_gradient = tensor.stop_gradient
+        return result
+
+    def write(self, tensor: Any, values: Any) -> None:
+        tensor.get_tensor()._copy_from(values.get_tensor(), tensor.place)
+
+    def from_numpy(self, values: NDArray[Any], device: str) -> Any:
+        if values.dtype.name == "bfloat16":  # Paddle takes uint16 to mean that.
+            values = values.view(np.uint16)
+        return paddle.to_tensor(values, place=paddle.CPUPlace() if device == "cpu" else None)
+
+    def parameters(self, optimizer: Any) -> list[Any]:
+        return [parameter for _, parameter in optimizer_parameters(optimizer)]
+
+    def divisors(self, optimizer: Any) -> list[Any]:
+        return [t for key in _DIVISORS for t in optimizer._accumulators.get(key, {}).values()]
+
+    def settings(self, optimizer: Any, parameter: Any) -> Settings:
+        name = optimizer._master_weights.get(parameter.name, parameter).name
+        state = {key: own[name] for key, own in optimizer._accumulators.items() if name in own}
+        epsilon = getattr(optimizer, "_epsilon", None)
+        return Settings(optimizer.get_lr(), epsilon if isinstance(epsilon, float) else None, state)
+
+    def save(self, optimizer: Any) -> Undo:
+        state = {key: dict(own) for key, own in optimizer._accumulators.items()}
+        masters, made = dict(optimizer._master_weights), set(optimizer._already_create_accumulator)
+        tensors = [*self.parameters(optimizer), *masters.values()]
+        tensors += [tensor for own in state.values() for tensor in own.values()]
+        copies = [(tensor, self.copy(tensor)) for tensor in tensors]
+
+        def undo() -> None:
+            for tensor, values in copies:
+                self.write(tensor, values)
+            optimizer._accumulators.clear()
+            optimizer._accumulators.update(state)
+            optimizer._master_weights, optimizer._already_create_accumulator = masters, made
+
+        return undo
+
+    def zero_gradient(self, parameter: Any) -> None:
+        parameter.clear_gradient(True)
+
+    @contextlib.contextmanager
+    def replaying(self, parameters: Sequence[Any], guarded: Sequence[Any]) -> Iterator[None]:
+        # A sparse gradient cannot be assigned, so the replay's takes its place.
+        gradients = [
+            (p, None if p.grad is None else p.grad.clone())
+            for p in parameters
+            if p.grad is None or p.grad.is_dense()
+        ]
+        for parameter in parameters:
+            parameter.clear_gradient(True)
+        try:
+            yield
+        finally:
+            for parameter, gradient in gradients:
+                if gradient is None:
+                    parameter.clear_gradient(False)
+                else:
+                    parameter.grad = gradient
+
+    def modes(self, parameters: Sequence[Any]) -> Context:
+        return functools.partial(paddle.set_grad_enabled, paddle.is_grad_enabled())
+
+    def no_grad(self) -> AbstractContextManager[Any]:
+        context: AbstractContextManager[Any] = paddle.no_grad()
+        return context
+
+    def listening(self) -> AbstractContextManager[Any]:
+        context: AbstractContextManager[Any] = _listening()
+        return context
+
+    def random_state(self) -> Any:
+        devices = {"cpu", paddle.get_device().partition(":")[0]}
+        return {
+            device: [_packed(*state.__getstate__()) for state in paddle.get_rng_state(device)]
+            for device in devices
+        }
+
+    def set_random_state(self, state: Any) -> None:
+        for device in {"cpu", paddle.get_device().partition(":")[0]} & state.keys():
+            paddle.set_rng_state([_generator_state(*each) for each in state[device]], device)
+
+
+def _packed(device: int, seed: int, offset: int, engine: list[int]) -> tuple[int, int, int, str]:
+    return device, seed, offset, bytes(engine).decode()
+
+
+def _generator_state(device: int, seed: int, offset: int, engine: str) -> Any:
+    cls = paddle.base.libpaddle.GeneratorState
+    state = cls.__new__(cls)
+    state.__setstate__((device, seed, offset, list(engine.encode())))
+    return state
+
+
+def _backward(backward: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
+    hooks.backward([loss] if loss.size == 1 else [])
+    return backward(loss, *args, **kwargs)
+
+
+@patches.shared
+def _listening(undo: contextlib.ExitStack) -> None:
+    hooks.replace(undo, KIT, paddle.Tensor, "backward", _backward)
+    for cls in patches.family(paddle.amp.AmpScaler):
+        hooks.listen_to_scaler(undo, KIT, cls, PaddleScaler, "step", "minimize")
+
+
+KIT = PaddleKit()

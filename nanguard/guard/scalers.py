@@ -1,0 +1,66 @@
+"""What a guard needs from a loss scaler."""
+
+from __future__ import annotations
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+
+class Scaler(ABC):
+    def __init__(self, scaler: Any) -> None:
+        self.scaler = scaler
+
+    @abstractmethod
+    def is_on(self) -> bool: ...
+
+    @abstractmethod
+    def scale(self) -> float: ...
+
+    @abstractmethod
+    def is_at_floor(self) -> bool:
+        """Whether an overflow now shows that backing off is no cure."""
+
+    @abstractmethod
+    def will_skip(self, optimizer: Any) -> bool:
+        """Given bad gradients. It will not if they went bad after it looked."""
+
+    @abstractmethod
+    def forgo(self, optimizer: Any) -> None:
+        """Does the bookkeeping of a step that the guard has left out."""
+
+    @abstractmethod
+    def start_afresh(self) -> None:
+        """Forgets the present step. It assigns attributes, and changes none in place."""
+
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[None]:
+        saved = dict(vars(self.scaler))
+        self.start_afresh()
+        try:
+            yield
+        finally:
+            vars(self.scaler).update(saved)
+
+
+class OwnScaler(Scaler):
+    """``nanguard.LossScaler``, which leaves it to the program to skip a step."""
+
+    def is_on(self) -> bool:
+        return True
+
+    def scale(self) -> float:
+        return float(self.scaler.get_scale())
+
+    def is_at_floor(self) -> bool:
+        return self.scale() < 1 or bool(self.scaler._is_at_min())
+
+    def will_skip(self, optimizer: Any) -> bool:
+        return False
+
+    def forgo(self, optimizer: Any) -> None:
+        return None
+
+    def start_afresh(self) -> None:
+        self.scaler._start_step()

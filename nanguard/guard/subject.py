@@ -1,0 +1,192 @@
+"""The model and the optimizers that a guard watches, and what in them counts as bad."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from .. import deliberate, nest
+from ..checks import all_finite
+from ..errors import UnreadableError, warn
+from ..frameworks.base import Role
+from ..measure import measure
+from ..protocol import Tally
+from ..scaling import LossScaler
+from . import kit as kits
+from .kit import Kit
+from .scalers import OwnScaler, Scaler
+
+Named = dict[str, Any]
+
+
+class Slot(NamedTuple):
+    """A buffer, and where its module keeps it."""
+
+    path: str
+    holder: Any
+    key: str
+    tensor: Any
+
+    def name(self) -> str:
+        return nest.join(self.path, self.key)
+
+    def identity(self) -> Hashable:
+        """Moving a model to another device replaces its buffers."""
+        return id(self.holder), self.key
+
+
+class Subject:
+    def __init__(self, model: Any, optimizer: Any) -> None:
+        models, given = _several(model), list(_several(optimizer).values())
+        found = {_kit_of(each, "model") for each in models.values()}
+        found |= {_kit_of(each, "optimizer") for each in given}
+        if len(found) > 1:
+            raise TypeError("the models and the optimizers must be of one framework")
+        self.kit = kit = next(iter(found), None)
+        self.model, self.is_compiled = None, False
+        self.optimizers: list[Any] = []
+        if kit is not None:
+            bare = {name: kit.bare(each) for name, each in models.items()}
+            self.model = bare[""] if list(bare) == [""] else kit.bundle(bare) if bare else None
+            self.is_compiled = any(map(kit.is_compiled, models.values()))
+            self.optimizers = list({id(o): o for o in map(kit.inner, given)}.values())
+        self._has_warned = False
+        self._at_start: dict[Hashable, Tally] = {}
+        """The figures of the tensors that were not finite when the guard was made."""
+        tensors = [(id(p), p) for p in self.all_parameters()]
+        for key, tensor in [*tensors, *((slot.identity(), slot.tensor) for slot in self.slots())]:
+            if (tally := _bad_tally(tensor)) is not None:
+                self._at_start[key] = tally
+
+    def adapt(self, scaler: Any) -> list[Scaler]:
+        if scaler is None:
+            return []
+        if isinstance(scaler, LossScaler):
+            return [OwnScaler(scaler)]
+        if self.kit is None or not isinstance(scaler, self.kit.scaler):
+            raise TypeError(
+                "scaler must be a nanguard.LossScaler, or a GradScaler of the model's framework, "
+                f"not {type(scaler).__name__}"
+            )
+        return [self.kit.scaler_adapter(scaler)]
+
+    def modules(self) -> Iterable[tuple[str, Any]]:
+        return () if self.kit is None or self.model is None else self.kit.modules(self.model)
+
+    def slots(self) -> list[Slot]:
+        kit = self.kit
+        return [Slot(path, *each) for path, m in self.modules() if kit for each in kit.buffers(m)]
+
+    def parameters(self, optimizers: Sequence[Any]) -> list[Any]:
+        return [p for each in optimizers for p in self.kit.parameters(each)] if self.kit else []
+
+    def all_parameters(self) -> list[Any]:
+        own = [p for _, module in self.modules() for p in module._parameters.values()]
+        unique = {id(p): p for p in (*own, *self.parameters(self.optimizers))}
+        for slot in self.slots():
+            unique.pop(id(slot.tensor), None)
+        return [p for p in unique.values() if self.kit and self.kit.has_values(p)]
+
+    def names(self) -> dict[int, str]:
+        """Of the parameters, by ``id``."""
+        names: dict[int, str] = {}
+        for path, module in self.modules():
+            for key, parameter in module._parameters.items():
+                names.setdefault(id(parameter), nest.join(path, key))
+        for number, parameter in enumerate(self.parameters(self.optimizers)):
+            names.setdefault(id(parameter), f"parameter {number}")
+        return names
+
+    def gradients(self, optimizers: Sequence[Any]) -> Named:
+        names = self.names()
+        found = ((names[id(p)], p.grad) for p in self.parameters(optimizers))
+        return {f"{name}.grad": gradient for name, gradient in found if gradient is not None}
+
+    def are_finite(self, tensors: list[Any]) -> bool:
+        try:
+            return all_finite(tensors)
+        except UnreadableError:
+            return not [each for each in tensors if not self._is_finite(each)]
+
+    def bad_buffers(self, slots: Sequence[Slot]) -> Named:
+        known = self._at_start
+        if self.are_finite([s.tensor for s in slots if s.identity() not in known]):
+            slots = [slot for slot in slots if slot.identity() in known]
+        return {
+            slot.name(): slot.tensor
+            for slot in slots
+            if self._is_worse(slot.identity(), slot.tensor, slot.key, Role.BUFFER)
+        }
+
+    def bad_parameters(self, parameters: Sequence[Any]) -> list[Any]:
+        known = self._at_start
+        if self.are_finite([p for p in parameters if id(p) not in known]):
+            parameters = [p for p in parameters if id(p) in known]
+        return [p for p in parameters if self._is_worse(id(p), p, "", Role.PLAIN)]
+
+    def had_nan(self, parameter: Any) -> bool:
+        """When the guard was made."""
+        return bool(self._at_start.get(id(parameter), Tally()).nan)
+
+    def bad_results(self, result: Any) -> Named:
+        """Among the values that a function returned. A mask of 0 and -Inf is not bad."""
+        leaves = list(nest.walk([result], enter_iterators=False))
+        if not leaves:
+            self._warn("the function returned no tensors, so there is nothing to check")
+        if self.are_finite([leaf.value for leaf in leaves]):
+            return {}
+        return {
+            nest.join("result", leaf.name.partition(".")[2]): leaf.value
+            for leaf in leaves
+            if self._is_worse(None, leaf.value, "", Role.BUFFER)
+        }
+
+    def with_nan(self, x: Any, name: str) -> Named:
+        leaves = [leaf for leaf in nest.walk({name: x}, enter_iterators=False) if leaf.adapter]
+        return {leaf.name: leaf.value for leaf in leaves if (_bad_tally(leaf.value) or Tally()).nan}
+
+    def _is_worse(self, key: Hashable, tensor: Any, name: str, role: Role) -> bool:
+        if (tally := _bad_tally(tensor)) is None:
+            return False
+        start = self._at_start.get(key, Tally())
+        if not tally.nan and tally.pos_inf <= start.pos_inf and tally.neg_inf <= start.neg_inf:
+            return False
+        return deliberate.excuse(name, (), tally, role) is None
+
+    def _is_finite(self, tensor: Any) -> bool:
+        try:
+            return tensor is None or all_finite(tensor)
+        except UnreadableError as error:
+            self._warn(f"one of the step's values is not being checked: {error.reason}")
+            return True
+
+    def _warn(self, message: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warn(message)
+
+
+def _bad_tally(tensor: Any) -> Tally | None:
+    try:
+        return None if all_finite(tensor) else measure([nest.single(tensor).view()])[0].tally
+    except UnreadableError:
+        return None
+
+
+def _several(value: Any) -> dict[str, Any]:
+    if value is None:
+        return {}
+    if kits.of_class(type(value)) is None and isinstance(value, (list, tuple, Mapping)):
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        return {str(key): item for key, item in items}
+    return {"": value}
+
+
+def _kit_of(value: Any, role: str) -> Kit:
+    kit = kits.of_class(type(value))
+    if kit is None or not isinstance(value, getattr(kit, role)):
+        raise TypeError(
+            f"{role} must be a torch or Paddle {role}, or several in a list or dict, not "
+            f"{type(value).__name__}; for a JAX or NumPy step, leave it out"
+        )
+    return kit

@@ -1,0 +1,312 @@
+"""The guard's kit for torch."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import sys
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.optim import optimizer as optimizers
+
+from ..torch import MasterWeights
+from ..tracing import patches
+from ..tracing.training import is_bad
+from . import hooks
+from .kit import Context, F, Kit, Settings, Undo
+from .scalers import Scaler
+
+_STAGES = torch.amp.grad_scaler.OptState
+_DIVISORS = ("exp_avg_sq", "square_avg", "sum", "exp_inf", "row_var", "col_var", "variance")
+
+
+class TorchScaler(Scaler):
+    def is_on(self) -> bool:
+        return bool(self.scaler.is_enabled())
+
+    def scale(self) -> float:
+        return float(self.scaler.get_scale())
+
+    def is_at_floor(self) -> bool:
+        scale, least = self.scale(), getattr(self.scaler, "_min_scale", 0)
+        return bool(scale < 1 or scale * self.scaler.get_backoff_factor() < least)
+
+    def will_skip(self, optimizer: Any) -> bool:
+        state = self.scaler._per_optimizer_states[id(optimizer)]
+        return state["stage"] is _STAGES.READY or any(state["found_inf_per_device"].values())
+
+    def forgo(self, optimizer: Any) -> None:
+        state = self.scaler._per_optimizer_states[id(optimizer)]
+        if state["stage"] is _STAGES.READY:  # Its update insists on having checked something.
+            self.scaler.unscale_(optimizer)
+        state["stage"] = _STAGES.STEPPED
+
+    def start_afresh(self) -> None:
+        self.scaler._per_optimizer_states = copy.copy(self.scaler._per_optimizer_states)
+        self.scaler._per_optimizer_states.clear()
+
+
+class TorchKit(Kit):
+    name, children = "torch", "_modules"
+    tensor, model, optimizer = torch.Tensor, torch.nn.Module, torch.optim.Optimizer
+    scaler, scaler_adapter = torch.amp.GradScaler, TorchScaler
+    steps, clears, model_clears = ("step",), ("zero_grad",), "zero_grad"
+
+    def bare(self, model: Any) -> Any:
+        if isinstance(model, (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)):
+            return self.bare(model.module)
+        return self.bare(model._orig_mod) if "_orig_mod" in model._modules else model
+
+    def bundle(self, models: Mapping[str, Any]) -> Any:
+        bundle = torch.nn.Module()
+        bundle._modules.update(models)
+        return bundle
+
+    def on_output(self, module: Any, hook: Callable[[Any], None]) -> Undo:
+        def heard(_: Any, __: Any, output: Any) -> None:
+            if not torch.compiler.is_compiling():
+                hook(output)
+
+        if isinstance(module, torch.jit.ScriptModule):  # It takes no hooks.
+            return lambda: None
+        remove: Undo = module.register_forward_hook(heard).remove
+        return remove
+
+    def is_compiled(self, model: Any) -> bool:
+        return any(
+            "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl")
+            for _, module in self.modules(model)
+        )
+
+    def set_training(self, module: Any, training: bool) -> None:
+        module.train(training)
+
+    def has_values(self, tensor: Any) -> bool:
+        return tensor is not None and not torch.nn.parameter.is_lazy(tensor)
+
+    def nbytes(self, tensor: Any) -> int:
+        return int(tensor.numel() * tensor.element_size())
+
+    def version(self, tensor: Any) -> int:
+        return 0 if tensor.is_inference() else int(tensor._version)
+
+    def copy(self, tensor: Any) -> Any:
+        return tensor.detach().clone().requires_grad_() if tensor.requires_grad else tensor.clone()
+
+    def write(self, tensor: Any, values: Any) -> None:
+        # Through .data, which leaves the version alone: a graph that is still needed may hold it.
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            is_dense = tensor.layout is torch.strided
+            if not is_dense or (tensor.shape, tensor.dtype) != (values.shape, values.dtype):
+                tensor.data = values.detach().clone()
+            elif all(step or n == 1 for n, step in zip(tensor.shape, tensor.stride(), strict=True)):
+                tensor.data.copy_(values)
+
+    def from_numpy(self, values: NDArray[Any], device: str) -> Any:
+        dtype = getattr(torch, values.dtype.name)
+        if not values.size:
+            return torch.empty(values.shape, dtype=dtype)
+        tensor = torch.from_numpy(values.reshape(-1).view(np.uint8)).view(dtype)
+        with contextlib.suppress(RuntimeError, AssertionError):  # The device may not be here.
+            tensor = tensor.to(device)
+        return tensor.reshape(values.shape)
+
+    def inner(self, optimizer: Any) -> Any:
+        package = type(optimizer).__module__.partition(".")[0]
+        if package == "accelerate":
+            return self.inner(optimizer.optimizer)
+        is_lightnings = package in ("lightning", "pytorch_lightning", "lightning_fabric")
+        return self.inner(optimizer.optimizer) if is_lightnings else optimizer
+
+    def parameters(self, optimizer: Any) -> list[Any]:
+        if isinstance(optimizer, MasterWeights):
+            of_master = {id(pair.master): pair.model for pair in optimizer._pairs}
+            return [of_master.get(id(p), p) for p in _updated(optimizer)]
+        return _updated(optimizer)
+
+    def divisors(self, optimizer: Any) -> list[Any]:
+        states: list[Any] = [s for s in optimizer.state.values() if isinstance(s, dict)]
+        keys = [key for key in _DIVISORS if any(key in state for state in states)]
+        return [state.get(key) for key in keys for state in states]
+
+    def settings(self, optimizer: Any, parameter: Any) -> Settings:
+        place = [id(each) for each in self.parameters(optimizer)].index(id(parameter))
+        group, own = [(g, p) for g in _groups(optimizer) for p in g["params"]][place]
+        rate, epsilon = group.get("lr"), group.get("eps")
+        return Settings(
+            0.0 if rate is None else float(rate),
+            epsilon if isinstance(epsilon, float) else None,
+            optimizer.state.get(own, {}),
+        )
+
+    def save(self, optimizer: Any) -> Undo:
+        unique = {id(p): p for p in (*self.parameters(optimizer), *_updated(optimizer))}
+        weights = [(p, p.detach().clone()) for p in unique.values()]
+        state = {key: copy.deepcopy(value) for key, value in optimizer.state.items()}
+
+        def undo() -> None:
+            for parameter, values in weights:
+                self.write(parameter, values)
+            optimizer.state.clear()
+            optimizer.state.update(state)
+
+        return undo
+
+    def zero_gradient(self, parameter: Any) -> None:
+        if parameter.grad is not None:
+            parameter.grad.detach().zero_() if not parameter.grad.is_sparse else _drop(parameter)
+
+    @contextlib.contextmanager
+    def replaying(self, parameters: Sequence[Any], guarded: Sequence[Any]) -> Iterator[None]:
+        gradients = {id(p): (p, p.grad) for p in parameters}
+        own = {id(each) for o in guarded for each in (o, getattr(o, "_optimizer", None))}
+
+        def hold_back(optimizer: Any, *_: Any) -> None:
+            """An optimizer that the guard was not given must not step twice."""
+            if id(optimizer) not in own:
+                for parameter in _updated(optimizer):
+                    _drop(parameter)
+
+        for parameter in parameters:
+            _drop(parameter)
+        try:
+            with optimizers.register_optimizer_step_pre_hook(hold_back):
+                yield
+        finally:
+            for parameter, gradient in gradients.values():
+                parameter.grad = gradient
+
+    def modes(self, parameters: Sequence[Any]) -> Context:
+        return functools.partial(_in_modes, *_modes(), [(p, p.requires_grad) for p in parameters])
+
+    def no_grad(self) -> AbstractContextManager[Any]:
+        context: AbstractContextManager[Any] = torch.no_grad()
+        return context
+
+    def listening(self) -> AbstractContextManager[Any]:
+        context: AbstractContextManager[Any] = _listening()
+        return context
+
+    def backstop(self, optimizer: Any, allows: Callable[[], bool]) -> Undo:
+        def before(*_: Any) -> None:
+            if not allows():  # torch's optimizers pass over a parameter with no gradient.
+                for parameter in self.parameters(optimizer):
+                    _drop(parameter)
+
+        remove: Undo = optimizer.register_step_pre_hook(before).remove
+        return remove
+
+    def dropped(self, optimizer: Any) -> None:
+        optimizer._opt_called = True  # Or a scheduler warns that it was called first.
+
+    def fingerprint(self, loss: Any) -> Hashable:
+        """The graph's nodes, and which of the tensors that they have saved are bad."""
+        waiting, seen, found = [loss.grad_fn], {None}, []
+        while waiting:
+            if (node := waiting.pop()) not in seen:
+                seen.add(node)
+                waiting += [following for following, _ in node.next_functions]
+                found.append((node.name(), *map(is_bad, _saved_by(node))))
+        # A compiled function is one node, whatever went wrong inside it.
+        return None if any("Compiled" in str(each[0]) for each in found) else hash(tuple(found))
+
+    def uncompiled(self, function: F, *, recursive: bool = True) -> F:
+        disabled: F = torch.compiler.disable(function, recursive=recursive)
+        return disabled
+
+    def random_state(self) -> Any:
+        state = {"cpu": torch.get_rng_state()}
+        if (module := _started_accelerator()) is not None:
+            state["accelerator"] = module.get_rng_state()
+        return state
+
+    def set_random_state(self, state: Any) -> None:
+        torch.set_rng_state(state["cpu"])
+        if "accelerator" in state and torch.accelerator.is_available():
+            torch.get_device_module().set_rng_state(state["accelerator"])
+
+
+def _groups(optimizer: Any) -> Any:
+    """Asking a MasterWeights for its groups would make it copy the gradients."""
+    return (
+        optimizer._optimizer if isinstance(optimizer, MasterWeights) else optimizer
+    ).param_groups
+
+
+def _updated(optimizer: Any) -> list[Any]:
+    return [parameter for group in _groups(optimizer) for parameter in group["params"]]
+
+
+def _drop(parameter: Any) -> None:
+    parameter.grad = None
+
+
+def _saved_by(node: Any) -> Iterator[Any]:
+    for name in dir(node):
+        if name.startswith("_raw_saved_"):
+            with contextlib.suppress(RuntimeError, AttributeError):  # Freed by a backward pass.
+                saved = getattr(node, name)
+                for each in saved if isinstance(saved, tuple) else [saved]:
+                    if each.unpack_hook is None:  # Unpacking a checkpoint would run the model.
+                        yield each.data
+
+
+@functools.cache
+def _accelerator() -> str | None:
+    device = torch.accelerator.current_accelerator()
+    return None if device is None else str(device.type)
+
+
+def _started_accelerator() -> Any:
+    """Asking for a GPU's random state would otherwise start it."""
+    module = _accelerator() and sys.modules.get(f"torch.{_accelerator()}")
+    return module if module and getattr(module, "is_initialized", lambda: True)() else None
+
+
+def _modes() -> tuple[bool, list[tuple[str, bool, Any]]]:
+    devices = filter(None, ("cpu", _accelerator()))
+    casts = [(d, torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in devices]
+    return torch.is_grad_enabled(), casts
+
+
+@contextlib.contextmanager
+def _in_modes(
+    gradients: bool, casts: list[tuple[str, bool, Any]], needs: list[tuple[Any, bool]]
+) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.set_grad_enabled(gradients))
+        for device, is_on, dtype in casts:
+            if is_on or torch.is_autocast_enabled(device):
+                stack.enter_context(torch.autocast(device, dtype, is_on))
+        for parameter, needed in needs:
+            stack.callback(parameter.requires_grad_, parameter.requires_grad)
+            parameter.requires_grad_(needed)
+        yield
+
+
+def _backward(backward: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    _hear_backward(tensors)
+    return backward(tensors, *args, **kwargs)
+
+
+def _losses(tensors: Any) -> None:
+    if torch._C._current_graph_task_id() == -1:  # Reentrant checkpointing has passes of its own.
+        given = tensors if isinstance(tensors, (list, tuple)) else [tensors]
+        hooks.backward([x for x in given if isinstance(x, torch.Tensor) and x.numel() == 1])
+
+
+@patches.shared
+def _listening(undo: contextlib.ExitStack) -> None:
+    hooks.replace(undo, KIT, torch.autograd, "backward", _backward)
+    for cls in patches.family(torch.amp.GradScaler):
+        hooks.listen_to_scaler(undo, KIT, cls, TorchScaler, "step")
+
+
+KIT = TorchKit()
+_hear_backward = torch._disable_dynamo(_losses)

@@ -1,0 +1,91 @@
+"""A guard for Lightning's ``Trainer``, and the NaN checks that Lightning once had."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from .checks import all_finite, check, scan
+from .errors import NonFiniteError
+from .frameworks import rank
+from .guard.trainers import TrainerGuard
+from .report import error_message
+from .tracing import patches
+
+__all__ = ["NanGuardCallback", "detect_nan_parameters", "detect_nan_tensors", "print_nan_gradients"]
+
+# The same code is published under two names, and each Trainer wants callbacks of its own.
+_PACKAGES = [name for name in ("lightning.pytorch", "pytorch_lightning") if name in sys.modules]
+_PACKAGES = _PACKAGES or [
+    "lightning.pytorch" if importlib.util.find_spec("lightning") else "pytorch_lightning"
+]
+_TOGGLED = "_param_requires_grad_state"
+_BASES: Any = [importlib.import_module(name).Callback for name in _PACKAGES]
+
+
+class NanGuardCallback(TrainerGuard, *_BASES):  # type: ignore[misc]
+    """Guards each training batch as ``nanguard.Guard`` does, and takes its options."""
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        keeper = self._start(pl_module, trainer.optimizers, scaler)
+        names = inspect.signature(pl_module.training_step).parameters
+        self._arguments = 0 if "dataloader_iter" in names else min(len(names), 2)
+        if not self._arguments:
+            keeper.why_no_replay = "The step was not replayed, because it draws its own batches."
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, index: int) -> None:
+        again = functools.partial(_step, trainer, pl_module) if self._arguments else None
+        self._begin(trainer.global_step, again, *(batch, index)[: self._arguments])
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
+        self._end()
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._abandon()  # A module can end an epoch at the start of a batch.
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._stop()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._stop(exception)
+
+
+def _step(trainer: Any, module: Any, batch: Any, *index: int) -> None:
+    """The forward and backward passes of one batch, with nothing logged a second time."""
+    with contextlib.ExitStack() as undo:
+        patches.replace(undo, module, "log", lambda *args, **kwargs: None)
+        # The step that is waiting for this replay may have an optimizer toggled.
+        undo.callback(setattr, module, _TOGGLED, getattr(module, _TOGGLED, {}))
+        output = trainer.strategy.training_step(batch, *index)
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        if module.automatic_optimization and loss is not None:
+            optimizer = trainer.optimizers[0]
+            trainer.strategy.backward(loss / trainer.accumulate_grad_batches, optimizer)
+
+
+def detect_nan_parameters(model: Any) -> None:
+    """Raises a ``ValueError`` that names the parameters with NaN or Inf, if there are any."""
+    parameters = dict(model.named_parameters())
+    if not all_finite(parameters):
+        print_nan_gradients(model)
+        report = scan(parameters)
+        raise NonFiniteError(error_message(report, rank()), report)
+
+
+def print_nan_gradients(model: Any) -> None:
+    """Logs the figures of each gradient with NaN or Inf, to the ``nanguard`` logger."""
+    gradients = {f"{name}.grad": parameter.grad for name, parameter in model.named_parameters()}
+    check(gradients, level="warn")
+
+
+def detect_nan_tensors(model: Any, loss: Any) -> None:
+    """Raises a ``ValueError`` if the loss or a parameter has NaN or Inf."""
+    check(loss, "loss", level="raise")
+    detect_nan_parameters(model)

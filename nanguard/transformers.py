@@ -1,0 +1,79 @@
+"""A guard for the ``Trainer`` of transformers."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any
+
+import transformers
+
+from .guard.trainers import TrainerGuard
+from .tracing import patches, places
+
+__all__ = ["NanGuardCallback"]
+
+
+class NanGuardCallback(TrainerGuard, transformers.TrainerCallback):  # type: ignore[misc]
+    """Guards each training step as ``nanguard.Guard`` does, and takes its options."""
+
+    _undo: contextlib.ExitStack | None = None
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._detach()
+        optimizer = kwargs["optimizer"]
+        keeper = self._start(kwargs["model"], optimizer, getattr(optimizer, "scaler", None))
+        # A callback is given neither the batch nor the trainer, but the trainer is its caller.
+        owners = (frame.f_locals.get("self") for frame in places.frames())
+        trainer = next((x for x in owners if isinstance(x, transformers.Trainer)), None)
+        if trainer is None:
+            keeper.why_no_replay = "The step was not replayed, because no Trainer was found."
+            return
+        self._undo = undo = contextlib.ExitStack()
+        step, epoch = trainer.training_step, getattr(trainer, "_run_epoch", None)
+        patches.replace(
+            undo, trainer, "training_step", functools.partial(self._step, trainer, step)
+        )
+        if epoch is not None:  # No callback hears of an exception.
+            patches.replace(undo, trainer, "_run_epoch", functools.partial(self._epoch, epoch))
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._undo is None:
+            self._begin(state.global_step, None)
+
+    def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._undo is not None:
+            self._end()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._end()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._detach()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_undo": None}
+
+    def _step(self, trainer: Any, step: Any, model: Any, inputs: Any, *args: Any) -> Any:
+        self._begin(trainer.state.global_step, _without_model(step, model), inputs, *args)
+        return step(model, inputs, *args)
+
+    def _epoch(self, epoch: Any, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return epoch(*args, **kwargs)
+        except BaseException as error:
+            self._detach(error)
+            raise
+
+    def _detach(self, error: BaseException | None = None) -> None:
+        self._stop(error)
+        undo, self._undo = self._undo, None
+        if undo is not None:
+            undo.close()
+
+
+def _without_model(step: Any, model: Any) -> Any:
+    def again(batch: Any, *args: Any) -> Any:
+        return step(model, batch, *args)
+
+    return again

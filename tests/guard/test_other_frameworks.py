@@ -1,0 +1,127 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import paddle
+import pytest
+import torch
+
+import nanguard as ng
+from support import INF, NAN
+from support.training import assert_same, batch, line_of, start, state
+
+
+def paddle_run(action):
+    paddle.seed(0)
+    layers = paddle.nn.Linear(4, 8), paddle.nn.BatchNorm1D(8), paddle.nn.Dropout(0.25)
+    model = paddle.nn.Sequential(*layers, paddle.nn.Linear(8, 1))
+    optimizer = paddle.optimizer.AdamW(0.01, parameters=model.parameters())
+    guard = ng.Guard(model, optimizer, on_nonfinite=action) if action else lambda step: step
+
+    @guard
+    def step(x, shift=100.0, slope=1.0):
+        y = model(x)
+        logs = paddle.log(y + shift)  # log
+        roots = paddle.sqrt(y * y * slope)  # sqrt
+        (logs + roots).mean().backward()
+        optimizer.step()
+        optimizer.clear_grad()
+
+    def values():
+        tensors = [*model.state_dict().values(), *optimizer.state_dict().values()]
+        return [tensor.numpy().tobytes() for tensor in tensors]
+
+    return guard, step, values
+
+
+X = np.random.default_rng(0).standard_normal((6, 4)).astype(np.float32)
+
+
+@pytest.mark.parametrize(("op", "poison"), [("log", {"shift": -100.0}), ("sqrt", {"slope": 0.0})])
+def test_a_bad_paddle_step_is_explained_and_changes_nothing(op, poison):
+    guard, step, values = paddle_run("skip")
+    step(paddle.to_tensor(X))
+    before = values()
+    step(paddle.to_tensor(X), **poison)
+    assert values() == before
+    finding = guard.incidents[0].finding
+    assert (finding.op, finding.line, finding.step) == (op, line_of(step, op), 1)
+    step(paddle.to_tensor(X))
+    assert values() != before
+    assert len(guard.incidents) == 1
+
+
+@pytest.mark.parametrize("shift", [100.0, -100.0])
+def test_under_warn_a_paddle_run_is_the_unguarded_one(shift):
+    def run(action):
+        _, step, values = paddle_run(action)
+        for number in range(4):
+            step(paddle.to_tensor(X), shift if number == 1 else 100.0)
+        return values()
+
+    assert run("warn") == run(None)
+
+
+def test_paddle_optimizers_that_take_turns_are_put_back_and_their_own_damage_is_raised():
+    models = [paddle.nn.Linear(4, 1) for _ in range(2)]
+    optimizers = [paddle.optimizer.Adam(parameters=each.parameters()) for each in models]
+    before = [p.numpy() for each in models for p in each.parameters()]
+
+    @ng.Guard(models, optimizers, on_nonfinite="skip")
+    def step(*factors):
+        for model, optimizer, factor in zip(models, optimizers, factors, strict=True):
+            loss = (model(paddle.to_tensor(X)) * factor).sum()
+            loss.backward()
+            optimizer.minimize(loss)
+            optimizer.clear_grad()
+
+    step(1.0, NAN)
+    after = [p.numpy() for each in models for p in each.parameters()]
+    assert all(map(np.array_equal, before, after))
+    assert optimizers[0].state_dict() == {}
+    with pytest.raises(ng.NonFiniteError, match="square overflows float32"):
+        step(1.0, 1e25)
+
+
+def test_inference_is_judged_by_its_results():
+    model = start()[0]
+    before = state(model)
+    with pytest.raises(ng.NonFiniteError) as caught, torch.no_grad():
+        ng.Guard(model)(lambda x: {"score": model(x, shift=-100.0), "label": "a"})(batch())
+    assert (caught.value.finding.op, list(caught.value.report.bad)) == ("log", ["result.score"])
+    assert_same(state(model), before)
+
+
+@pytest.mark.parametrize("library", [np, jnp])
+@pytest.mark.filterwarnings("ignore:.*encountered in")
+def test_a_pure_step_that_is_skipped_returns_its_old_state(library):
+    def step(weights, x, rate):
+        loss = library.log(x @ weights["w"]).mean()  # the log
+        return {"w": weights["w"] - rate * loss}, loss
+
+    guard = ng.Guard(on_nonfinite="skip")
+    guarded = guard(jax.jit(step) if library is jnp else step)
+    weights, _ = guarded({"w": library.ones(3)}, library.ones((2, 3)), 0.1)
+    same, loss = guarded(weights, -library.ones((2, 3)), 0.1)
+    np.testing.assert_allclose(same["w"], np.full(3, 1 - 0.1 * np.log(3)), 1e-6)
+    assert np.isnan(loss)
+    (incident,) = guard.incidents
+    assert (incident.finding.op, incident.finding.line) == ("log", line_of(step, "the log"))
+
+
+def test_a_step_that_donated_its_state_cannot_be_skipped():
+    guard = ng.Guard(on_nonfinite="skip")
+    with pytest.raises(ng.NonFiniteError, match="donated") as caught:
+        guard(jax.jit(jnp.log, donate_argnums=0))(-jnp.ones(3))
+    assert list(caught.value.report.bad) == ["result"]
+
+
+def test_a_returned_mask_is_no_incident():
+    guard = ng.Guard()
+    guard(lambda: np.array([0.0, -INF]))()
+    assert guard.incidents == []
+
+
+@pytest.mark.parametrize("result", [None, object()])
+def test_results_that_cannot_be_checked_are_not_passed_in_silence(result):
+    with pytest.warns(RuntimeWarning, match="check"):
+        ng.Guard()(lambda: result)()

@@ -1,0 +1,9 @@
+from pathlib import Path
+
+from support import run_two_ranks
+
+
+def test_ranks_act_alike_and_name_the_one_at_fault_under_ddp_and_fsdp2(tmp_path):
+    zero, one = run_two_ranks(Path(__file__).with_name("two_ranks.py"), tmp_path)
+    assert ("on rank 1" in one.stderr, "nanguard:" in zero.stderr) == (True, False)
+    assert ("batch 1 of rank 1" in zero.stdout, one.stdout) == (True, "")

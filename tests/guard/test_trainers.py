@@ -1,0 +1,212 @@
+import copy
+import logging
+
+import lightning
+import pytest
+import torch
+import transformers
+from torch.utils.data import DataLoader
+
+import nanguard as ng
+import nanguard.lightning
+import nanguard.transformers
+from support import NAN
+from support.training import Net, assert_same, batch, is_finite, line_of, start, state
+
+pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:::torch")
+
+
+class Module(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = start()[0]
+
+    def training_step(self, batch, batch_idx):
+        loss = self.net(batch[0], slope=batch[1])
+        self.log("calls", 1.0, on_epoch=True, on_step=False, reduce_fx="sum", batch_size=1)
+        return {"loss": loss}
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+
+class Manual(Module):
+    def __init__(self):
+        super().__init__()
+        self.other, self.automatic_optimization = start()[0], False
+
+    def training_step(self, batch):
+        self.log("calls", 1.0, on_epoch=True, on_step=False, reduce_fx="sum", batch_size=1)
+        for net, optimizer in zip((self.other, self.net), self.optimizers(), strict=True):
+            with self.toggled_optimizer(optimizer):
+                optimizer.zero_grad()
+                self.manual_backward(net(batch[0], slope=batch[1] if net is self.net else 1.0))
+                optimizer.step()
+
+    def configure_optimizers(self):
+        return [torch.optim.Adam(net.parameters()) for net in (self.other, self.net)]
+
+
+def fit(module, callbacks, poisoned=None, **options):
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = lightning.Trainer(
+        accelerator="cpu", max_epochs=1, callbacks=callbacks, **quiet, **options
+    )
+    data = [(batch(number), float(number != poisoned)) for number in range(6)]
+    trainer.fit(module, DataLoader(data, None))
+    return trainer
+
+
+class States(lightning.Callback):
+    def on_train_start(self, trainer, module):
+        self.seen = []
+
+    def on_train_batch_start(self, trainer, module, *_):
+        self.seen.append(state(module, *trainer.optimizers))
+
+
+def with_scaler():
+    scaler = torch.amp.GradScaler("cpu", 0.5)
+    return {"plugins": lightning.pytorch.plugins.MixedPrecision("16-mixed", "cpu", scaler)}
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (Module, dict),
+        (Module, lambda: {"gradient_clip_val": 1.0, "precision": "bf16-mixed"}),
+        (Module, lambda: {"accumulate_grad_batches": 2}),
+        (Module, with_scaler),
+        (Manual, dict),
+    ],
+)
+def test_lightning_skips_and_explains(kind, options):
+    guard, states, module = ng.lightning.NanGuardCallback(on_nonfinite="skip"), States(), kind()
+    trainer = fit(module, [states, guard], 2, **options())
+    (incident,) = guard.incidents
+    assert (incident.finding.op, incident.finding.module) == ("sqrt", "net")
+    assert incident.finding.line == line_of(Net, "the root")
+    assert_same(states.seen[2], states.seen[3])
+    assert is_finite(module)
+    assert trainer.callback_metrics["calls"] == 6
+    assert copy.deepcopy(guard).incidents == []
+
+
+def test_lightning_raises_and_a_healthy_run_is_the_unguarded_one():
+    backward, guarded = torch.autograd.backward, Module()
+    fit(guarded, [ng.lightning.NanGuardCallback()])
+    fit(plain := Module(), [])
+    assert_same(state(guarded), state(plain))
+    with pytest.raises(ng.NonFiniteError, match="from sqrt"):
+        fit(guarded, [ng.lightning.NanGuardCallback()], 1)
+    assert is_finite(guarded)
+    assert torch.autograd.backward is backward
+
+
+def test_the_checks_that_lightning_removed(caplog):
+    model = start()[0]
+    model(batch()).backward()
+    ng.lightning.detect_nan_tensors(model, torch.tensor(1.0))
+    ng.lightning.print_nan_gradients(model)
+    assert not caplog.records
+    with pytest.raises(ValueError, match="'loss'"):
+        ng.lightning.detect_nan_tensors(model, torch.tensor(NAN))
+    model.head.bias.data[0] = model.stem.bias.grad[0] = NAN
+    with pytest.raises(ValueError, match=r"'head\.bias'"), caplog.at_level(logging.WARNING):
+        ng.lightning.detect_nan_parameters(model)
+    assert "'stem.bias.grad'" in caplog.text
+
+
+@pytest.fixture(scope="module")
+def pretrained():
+    try:
+        return transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    except OSError as error:
+        pytest.skip(f"distilgpt2 could not be downloaded: {error}")
+
+
+def tiny():
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(vocab_size=50, n_positions=8, n_embd=8, n_layer=1, n_head=2)
+    return transformers.GPT2LMHeadModel(config)
+
+
+def texts(poisoned, count=4):
+    """A sample with every label ignored makes the mean loss 0 / 0."""
+    tokens = torch.arange(8 * count).reshape(count, 8)
+    labels = [torch.full_like(x, -100) if n == poisoned else x for n, x in enumerate(tokens)]
+    return [{"input_ids": x, "labels": y} for x, y in zip(tokens, labels, strict=True)]
+
+
+def train(folder, model, callbacks, poisoned=None, kind=transformers.Trainer, **options):
+    arguments = transformers.TrainingArguments(
+        folder,
+        per_device_train_batch_size=1,
+        num_train_epochs=1,
+        use_cpu=True,
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+        **options,
+    )
+    trainer = kind(model, arguments, train_dataset=texts(poisoned), callbacks=callbacks)
+    trainer.train()
+    return trainer
+
+
+class OwnLoss(transformers.Trainer):
+    def compute_loss(self, model, inputs, **_):
+        counted = (inputs.pop("labels") >= 0).float()
+        return model(**inputs).logits.square().mean() / counted.sum()  # the division
+
+
+@pytest.mark.parametrize("accumulated", [1, 2])
+def test_transformers_replays_a_custom_loss(tmp_path, accumulated):
+    guard, model = ng.transformers.NanGuardCallback(on_nonfinite="skip"), tiny()
+    trainer = train(tmp_path, model, [guard], 2, OwnLoss, gradient_accumulation_steps=accumulated)
+    (incident,) = guard.incidents
+    assert (incident.finding.op, incident.finding.line) == ("div", line_of(OwnLoss, "the division"))
+    assert is_finite(model)
+    assert trainer.optimizer.state[model.lm_head.weight]["step"] == 4 / accumulated - 1
+    assert "training_step" not in vars(trainer)
+
+
+def test_transformers_raises_and_a_healthy_run_is_the_unguarded_one(tmp_path):
+    backward, guarded, plain = torch.autograd.backward, tiny(), tiny()
+    train(tmp_path, guarded, [ng.transformers.NanGuardCallback()])
+    train(tmp_path, plain, [])
+    assert_same(state(guarded), state(plain))
+    with pytest.raises(ng.NonFiniteError, match="weights were not updated"):
+        train(tmp_path, guarded, [ng.transformers.NanGuardCallback()], 1)
+    assert is_finite(guarded)
+    assert torch.autograd.backward is backward
+
+
+@pytest.mark.parametrize("loop", ["own", "lightning", "transformers"])
+def test_a_distilgpt2_fine_tune_survives_a_poisoned_step(pretrained, loop, tmp_path):
+    model = pretrained.train()
+    model.transformer.wte.requires_grad_(False)  # Half of the weights, and of the time.
+    batches = [{key: x[None] for key, x in sample.items()} for sample in texts(1, 3)]
+
+    def loss_of(batch):
+        return model(**batch).loss  # the loss
+
+    if loop == "own":
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
+        guard = ng.Guard(model, optimizer, on_nonfinite="skip")
+        for each in batches:
+            guard(lambda x: (optimizer.zero_grad(), loss_of(x).backward(), optimizer.step()))(each)
+    elif loop == "lightning":
+        module, guard = Module(), ng.lightning.NanGuardCallback(on_nonfinite="skip")
+        module.net, module.training_step = model, loss_of
+        options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        lightning.Trainer(max_epochs=1, callbacks=guard, **options).fit(module, iter(batches))
+    else:
+        guard = ng.transformers.NanGuardCallback(on_nonfinite="skip")
+        train(tmp_path, model, [guard], 1)
+    (incident,) = guard.incidents
+    assert is_finite(model)
+    assert incident.finding.op in ("nll_loss_forward", "div")
+    assert "loss_utils.py" in incident.finding.inside
+    if loop != "transformers":
+        assert incident.finding.line == line_of(loss_of, "the loss")

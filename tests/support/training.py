@@ -1,0 +1,77 @@
+"""A small model to guard, and ways to compare all the state of two runs."""
+
+import copy
+import inspect
+
+import torch
+from torch import nn
+
+
+class Net(nn.Module):
+    """A shift of -100 makes the log NaN; a slope of 0 makes the root's gradient Inf."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.norm = nn.Linear(4, 8), nn.BatchNorm1d(8)
+        self.drop, self.head = nn.Dropout(0.25), nn.Linear(8, 1)
+
+    def forward(self, x, shift=100.0, slope=1.0):
+        y = self.head(self.drop(self.norm(self.stem(x))))
+        logs = torch.log(y + shift)  # the log
+        roots = torch.sqrt(y * y * slope)  # the root
+        return logs.mean() + roots.mean()
+
+
+def line_of(code, mark):
+    lines, first = inspect.getsourcelines(code)
+    return first + next(n for n, line in enumerate(lines) if line.rstrip().endswith(f"# {mark}"))
+
+
+def start(kind=torch.optim.Adam, **options):
+    torch.manual_seed(0)
+    model = Net()
+    return model, kind(model.parameters(), **{"lr": 0.01, **options})
+
+
+def batch(seed=0, bad=None):
+    x = torch.randn(6, 4, generator=torch.Generator().manual_seed(seed))
+    if bad is not None:
+        x[2, 1] = bad
+    return x
+
+
+def plain_step(model, optimizer, calls=None):
+    def step(x, **poison):
+        if calls is not None:
+            calls.append("start")
+        optimizer.zero_grad()
+        loss = model(x, **poison)
+        loss.backward()
+        optimizer.step()
+        if calls is not None:
+            calls.append("end")
+        return loss
+
+    return step
+
+
+def state(*owners):
+    return copy.deepcopy([owner.state_dict() for owner in owners])
+
+
+def assert_same(one, other):
+    if isinstance(one, torch.Tensor):
+        assert one.dtype == other.dtype
+        assert torch.equal(*(x.reshape(-1).view(torch.uint8) for x in (one, other)))
+    elif isinstance(one, dict):
+        assert one.keys() == other.keys()
+        assert_same([one[key] for key in one], [other[key] for key in one])
+    elif isinstance(one, (list, tuple)):
+        for pair in zip(one, other, strict=True):
+            assert_same(*pair)
+    else:
+        assert one == other
+
+
+def is_finite(model):
+    return all(torch.isfinite(tensor).all() for tensor in model.state_dict().values())
