@@ -6,6 +6,7 @@ whole steps. Within each guarded step, the time spent in the step's own four par
 
 from __future__ import annotations
 
+import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -54,7 +55,7 @@ def _shares(size: Size, rounds: int) -> tuple[float, float, float]:
 
     kept: list[Any] = []
     guarded = ng.Guard(model, optimizer)(step)
-    calls = lambda: step(run.tokens), lambda: guarded(run.tokens), lambda: step(run.tokens, by_hand)
+    calls: list[Any] = [step, guarded, functools.partial(step, check=by_hand)]
     own: list[float] = []
     extra: list[list[float]] = [[], [], []]
     torch.autograd.backward = clock.timed(backward)
@@ -63,7 +64,7 @@ def _shares(size: Size, rounds: int) -> tuple[float, float, float]:
             for call, samples in zip(calls, extra, strict=True):
                 kept.clear()
                 clock.spent, start = 0.0, time.perf_counter()
-                call()
+                call(run.tokens)
                 samples.append(time.perf_counter() - start - clock.spent)
                 own.append(clock.spent)
     finally:

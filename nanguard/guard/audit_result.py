@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import IO, Any, NamedTuple, NoReturn
 
 from .. import frameworks
+from ..errors import quoted
 from ..report import document, results
 from ..report.document import Document, Fields, Line
 from ..report.finding import Finding
@@ -174,7 +175,7 @@ def _column(audit: LoaderAudit) -> dict[str, str]:
 def _room(headroom: Headroom) -> str:
     factor = headroom.factor
     room = "too large for float16" if factor < 1 else f"{number(factor)} times below the limit"
-    return f"{headroom.layer} reaches {number(headroom.largest)}, {room}"
+    return f"layer {quoted(headroom.layer)} reaches {number(headroom.largest)}, {room}"
 
 
 def _places(audit: LoaderAudit) -> list[tuple[str, str]]:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import nest
-from ..errors import printable
+from ..checks import scan
+from ..errors import printable, quoted
 from ..report.finding import Finding
 from ..tracing import places
 from ..tracing.training import is_bad
@@ -84,7 +86,7 @@ class Replay(hooks.Listener):
                     return Outcome(None, f"The replay raised {problem}")
         if self._harm is None:
             return Outcome(None, "The fault did not repeat when the step was replayed.")
-        return Outcome(self._harm.finding)
+        return Outcome(_with_argument_named(self._harm.finding, recording))
 
     def backward(self, losses: Sequence[Any]) -> None:
         if not self._is_scaled:
@@ -130,3 +132,18 @@ class Replay(hooks.Listener):
             if self._harm is None and (is_bad(tensor) or isinstance(tensor, float)):
                 harm = self._session.assess(tensor, name, what.format(name), any_inf=True)
                 self._harm = harm.ending_at(None) if harm and at_end else harm
+
+
+def _with_argument_named(finding: Finding, recording: Recording) -> Finding:
+    """The tracer does not know the function's arguments."""
+    from ..tracing.causes import UNTRACED
+
+    if UNTRACED not in finding.cause:
+        return finding
+    names = [
+        name for name, stats in scan(recording.tensors()).bad.items() if stats == finding.output
+    ]
+    if len(names) != 1:
+        return finding
+    cause = finding.cause.replace(UNTRACED, f"the argument {quoted(names[0])}")
+    return dataclasses.replace(finding, cause=cause)

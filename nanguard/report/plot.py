@@ -17,6 +17,12 @@ _PANELS = {"outputs": "Layer outputs", "gradients": "Gradients", "weights": "Wei
 _OF_PHASE = {"forward": "outputs", "backward": "gradients"}
 _MOST_NAMED, _MOST_DRAWN, _MOST_LABELLED = 6, 400, 5
 
+# Enough for three panels. Red is kept for the incidents.
+_COLOURS = (
+    *("C0", "C1", "C2", "C4", "C5", "C9", "C6", "C8", "navy"),
+    *("gold", "teal", "lime", "indigo", "tan", "slategray", "olive", "violet", "skyblue"),
+)
+
 Series = dict[int, float]
 
 
@@ -81,8 +87,9 @@ def figure(curves: Curves, title: str) -> Any:
     panels = [name for name in _PANELS if any(curves.panels.get(name, {}).values())] or ["outputs"]
     picture = Figure(figsize=(10, 1 + 2.4 * len(panels)), layout="constrained")
     all_axes = picture.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
+    colours: dict[str, str] = {}
     for axes, name in zip(all_axes, panels, strict=True):
-        _draw(axes, curves.panels.get(name, {}), curves.incidents, is_first=axes is all_axes[0])
+        _draw(axes, curves.panels.get(name, {}), curves.incidents, colours)
         axes.set_title(_PANELS[name], loc="left", fontsize="medium")
     all_axes[-1].set_xlabel("step")
     all_axes[-1].xaxis.get_major_locator().set_params(integer=True)
@@ -90,20 +97,24 @@ def figure(curves: Curves, title: str) -> Any:
     return picture
 
 
-def _draw(axes: Any, layers: dict[str, Series], incidents: dict[int, str], is_first: bool) -> None:
+def _draw(
+    axes: Any, layers: dict[str, Series], incidents: dict[int, str], colours: dict[str, str]
+) -> None:
+    """``colours`` has those of the layers that earlier panels have named."""
+    is_first = not colours
     layers = {name: series for name, series in layers.items() if any(series.values())}
     ranked = sorted(layers, key=lambda name: -max(layers[name].values()))
-    # A container puts out just what its last layer does.
+    # A container or a ReLU peaks just where the layer before it does, and would hide behind it.
     twins: dict[object, str] = {}
     for name in ranked:
-        twins.setdefault(tuple(layers[name].items()), name)
+        twins.setdefault(max((size, step) for step, size in layers[name].items()), name)
     distinct = list(twins.values())
     for place, name in enumerate(distinct[:_MOST_DRAWN]):
         steps = sorted(layers[name])
         sizes = [layers[name][step] or math.nan for step in steps]
         style: dict[str, Any] = {"color": "0.82", "linewidth": 0.7, "zorder": 1}
         if place < _MOST_NAMED:
-            colour = f"C{(0, 1, 2, 4, 5, 9)[place]}"  # Red is kept for the incidents.
+            colour = colours.setdefault(name, _COLOURS[len(colours)])
             style = {"label": _plain(name), "color": colour, "zorder": 9 - place}
         elif place == _MOST_NAMED:
             style["label"] = plural(len(distinct) - place, "other layer")

@@ -36,6 +36,7 @@ ONLY_COMPILED = Cause(
     "it arises only when this call is compiled as a whole, and not when its ops run one by one",
     "look for a result at the very edge of its range, which fusing ops can round the other way",
 )
+UNTRACED = "a tensor that no traced op made"
 FORESEEN = (UNINITIALISED.text, RECEIVED.text)
 UNCERTAIN = Cause(
     "no cause is certain from the operands",
@@ -334,7 +335,7 @@ def bad_input(op: Op, operand: Operand, kinds: Kinds, index: Index | None) -> Ca
             text, "scan the checkpoint that it came from, or trace the steps that wrote it"
         )
     sample = f", the first in sample {index[0]} (at {list(index)})" if index else ""
-    arrival = "the data came in with" if op.enters else "a tensor that no traced op made has"
+    arrival = "the data came in with" if op.enters else f"{UNTRACED} has"
     return Cause(
         f"bad input: {arrival} {found}{sample}",
         "fix, drop or impute that sample where it is loaded; a mask of zeros does not remove NaN",

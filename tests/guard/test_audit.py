@@ -36,6 +36,7 @@ def test_it_names_the_batches_and_samples_and_averages_the_rest(capsys):
     assert (audit.ok, audit["clean"].ok, audit["clean"].finding) == (False, True, None)
     assert (dirty.batches, dirty.bad_batches, dirty.bad_samples) == (3, [1], {1: [1, 2]})
     assert (dirty.finding.phase, dirty.finding.module, dirty.finding.step) == ("input", "0", 1)
+    assert "the argument 'batch.0' has 2 NaN" in dirty.finding.cause
     each = [metrics(net.eval(), batch) for batch in loader()][::2]
     assert dirty.metrics == pytest.approx(
         {
