@@ -70,7 +70,7 @@ class _Run:
         self._model, self._callbacks, self._group = model, callbacks, group
         self._has_own_step = step is not None
         step = step or batches.default_step(self._subject.model if is_module else model)
-        self._step = lambda batch: step(model, batch)
+        self._step: Callable[[Any], Any] = lambda batch: step(model, batch)
         self._seen: list[Any] = []
         """What the model has put out for this batch. An accuracy hides the NaN it was made of."""
 

@@ -28,11 +28,6 @@ from .session import Session, Tracer
 from .training import is_bad
 
 _ENTRIES = ("convert_element_type", "stage", "device_put", "copy")
-_POINTWISE = {
-    *("add", "sub", "mul", "div", "pow", "rem", "cast", "select_n", "square", "atan2"),
-    *("exp", "exp2", "expm1", "log", "log1p", "sqrt", "rsqrt", "sinh", "cosh", "erf_inv"),
-    *("acos", "asin", "acosh", "atanh", "sin", "cos", "tan"),
-}
 
 
 class JaxTracer(Tracer):
@@ -171,7 +166,7 @@ class JaxTracer(Tracer):
             found = scope()
             return found.site, found.phase
 
-        pointwise = opnames.canonical(name) in _POINTWISE
+        pointwise = opnames.is_pointwise(name)
         return Op(
             self.session, name, locate, lambda: self._operands(args), run and again, pointwise
         )

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from . import jax_sites
+from . import jax_sites, opnames
 from .jax_sites import Scope
 
 if TYPE_CHECKING:
@@ -29,7 +29,6 @@ _CALLS = (
     "custom_vjp_call",
 )
 _PRINTS = ("debug_callback", "debug_print")
-_DECIDERS = ("argmax", "argmin")
 
 
 def replay_of(
@@ -59,7 +58,7 @@ def holds_effects(params: dict[str, Any]) -> bool:
 
 
 def is_decider(primitive: Any) -> bool:
-    return primitive.name in _DECIDERS
+    return primitive.name in opnames.DECIDERS
 
 
 @functools.lru_cache(maxsize=256)

@@ -30,6 +30,14 @@ _SPELLINGS = {
     "layer_norm": "native_layer_norm",
     "batch_norm": "native_batch_norm native_batch_norm_legit cudnn_batch_norm",
 }
+_POINTWISE = {
+    *("add", "sub", "mul", "div", "pow", "rem", "remainder", "reciprocal", "square", "atan2"),
+    *("cast", "where", "select_n", "masked_fill", "lerp", "erfinv", "erf_inv"),
+    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt"),
+    *("sin", "cos", "tan", "sinh", "cosh", "acos", "asin", "acosh", "atanh"),
+}
+DECIDERS = {"argmax", "argmin", "multinomial"}
+"""They turn a bad value into an ordinary index, after which it cannot be seen."""
 _CANONICAL = {other: name for name, others in _SPELLINGS.items() for other in others.split()}
 _DECORATION = re.compile(r"^(\w+::|aten\.)?_*(foreach_|elementwise_|scalar )?|_*(\.\w*)?$")
 _LOSS = re.compile(r"loss|cross_entropy|kl_div")
@@ -46,6 +54,10 @@ def plain(name: str) -> str:
 
 def canonical(name: str) -> str:
     return _CANONICAL.get(plain(name), plain(name))
+
+
+def is_pointwise(name: str) -> bool:
+    return canonical(name) in _POINTWISE
 
 
 def role(name: str) -> str | None:

@@ -42,11 +42,6 @@ _METHODS = {
     "contiguous": "contiguous",
     "copy_": "copy_",
 }
-_POINTWISE = {
-    *("add", "sub", "mul", "div", "pow", "remainder", "cast", "where", "square", "reciprocal"),
-    *("exp", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "sinh", "cosh"),
-    *("acos", "asin", "acosh", "atanh", "erfinv"),
-}
 _TAKES_NUMBERS = re.compile(
     r"full|fill|scale|pow|clip|pad|set_?(item|value)|^(add|subtract|multiply|divide)$"
 )
@@ -54,7 +49,6 @@ _RANDOM = re.compile(
     r"dropout|rand|gauss|uniform|bernoulli|multinomial|poisson|rrelu|gumbel|attn|rnn"
 )
 _HOLDS_OPS = re.compile(r"paddle(\._C_ops|\.linalg|\.tensor(\.\w+)?|\.nn\.functional(\.\w+)?)?")
-_DECIDERS = ("argmax", "argmin", "multinomial")
 
 
 class PaddleTracer(Tracer):
@@ -137,13 +131,13 @@ class PaddleTracer(Tracer):
             return self._outputs(result)
 
         op = Op(session, name, lambda: (site, self.phase), inputs, in_place=in_place)
-        op.pointwise = opnames.canonical(name) in _POINTWISE
+        op.pointwise = opnames.is_pointwise(name)
         op.probe = None if in_place or kwargs or _RANDOM.search(name) else again
         op.untracked = self.phase == "optimizer"
         if site.root is not None:
             session.roots.add(site.root())
         self.leaves.update((id(t), t) for t in tensors if t.is_leaf and not t.stop_gradient)
-        if name in _DECIDERS and is_bad(tensors[0]):
+        if name in opnames.DECIDERS and is_bad(tensors[0]):
             what = f"decided the result of {name}"
             session.report(session.assess_operand(op.inputs[0], op, "input", what, Kinds.NAN))
         if any(t.dtype == paddle.float16 for t in tensors[:1]):

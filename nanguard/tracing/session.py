@@ -167,9 +167,7 @@ class Session:
         trails = [m.trail for m in marks if m.kinds & kinds and (any_inf or not m.trail.tolerated)]
         return self._harm(trails, op, operand, name, what)
 
-    def assess_nest(
-        self, x: Any, what: Callable[[str], str], *, any_inf: bool = False
-    ) -> Harm | None:
+    def assess_nest(self, x: Any, what: Callable[[str], str]) -> Harm | None:
         """What cannot be read is passed over: it is the program's own business."""
         for leaf in nest.walk([x], enter_iterators=False):
             try:
@@ -178,7 +176,7 @@ class Session:
             except UnreadableError:
                 continue
             name = leaf.name.partition(".")[2]
-            if harm := self.assess(leaf.value, name or "value", what(name), any_inf=any_inf):
+            if harm := self.assess(leaf.value, name or "value", what(name)):
                 return harm
         return None
 

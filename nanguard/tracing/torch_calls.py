@@ -42,8 +42,6 @@ _SHAPE_ONLY = {
     "new_ones",
     "new_full",
 }
-_ALSO_POINTWISE = {"cast", "where", "masked_fill", "lerp"}
-_DECIDERS = {"argmax", "argmin", "multinomial"}
 _BOUNDING = {"add", "clamp", "clamp_min"}
 _NUMBER_TYPES = ("number", "Optional[number]", "Tensor", "List[number]")
 
@@ -88,8 +86,10 @@ def describe(func: Any) -> Operator:
         name, role = "input", "entry"
     elif short in ("local_scalar_dense", "item"):
         role = "escape"
-    elif short in _EMPTY or short in _DECIDERS or short in _BOUNDING:
-        role = "empty" if short in _EMPTY else "decider" if short in _DECIDERS else "bounding"
+    elif short in _EMPTY or short in opnames.DECIDERS or short in _BOUNDING:
+        role = (
+            "empty" if short in _EMPTY else "decider" if short in opnames.DECIDERS else "bounding"
+        )
 
     # Under inference_mode, composite ops such as `to` arrive whole. They claim to be views, and
     # may copy.
@@ -122,7 +122,7 @@ def describe(func: Any) -> Operator:
         ),
         role=role,
         pointwise=torch.Tag.pointwise in func.tags
-        or opnames.canonical(name) in _ALSO_POINTWISE
+        or opnames.is_pointwise(name)
         or (per_item and short != "norm"),
         repeatable=namespace == "aten" and torch.Tag.nondeterministic_seeded not in func.tags,
         per_item=per_item,
