@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import importlib
 import importlib.util
@@ -36,7 +37,8 @@ class NanGuardCallback(TrainerGuard, *_BASES):  # type: ignore[misc]
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         keeper = self._start(pl_module, trainer.optimizers, scaler)
         names = inspect.signature(pl_module.training_step).parameters
-        self._arguments = 0 if "dataloader_iter" in names else min(len(names), 2)
+        takes_any = any(each.kind is each.VAR_POSITIONAL for each in names.values())
+        self._arguments = 0 if "dataloader_iter" in names else min(len(names) + takes_any, 2)
         if not self._arguments:
             keeper.why_no_replay = "The step was not replayed, because it draws its own batches."
 
@@ -60,7 +62,14 @@ class NanGuardCallback(TrainerGuard, *_BASES):  # type: ignore[misc]
 def _step(trainer: Any, module: Any, batch: Any, *index: int) -> None:
     """The forward and backward passes of one batch, with nothing logged a second time."""
     with contextlib.ExitStack() as undo:
-        patches.replace(undo, module, "log", lambda *args, **kwargs: None)
+        patches.replace(undo, module, "log", _nothing)
+        for optimizer in trainer.strategy._lightning_optimizers:  # These count the global step.
+            patches.replace(undo, optimizer, "_on_before_step", _nothing)
+            patches.replace(undo, optimizer, "_on_after_step", _nothing)
+        for metric in module.modules() if "torchmetrics" in sys.modules else ():
+            if isinstance(metric, sys.modules["torchmetrics"].Metric):
+                for name in (*metric._defaults, "_update_count"):
+                    undo.callback(setattr, metric, name, _copied(getattr(metric, name)))
         # The step that is waiting for this replay may have an optimizer toggled.
         undo.callback(setattr, module, _TOGGLED, getattr(module, _TOGGLED, {}))
         output = trainer.strategy.training_step(batch, *index)
@@ -68,6 +77,14 @@ def _step(trainer: Any, module: Any, batch: Any, *index: int) -> None:
         if module.automatic_optimization and loss is not None:
             optimizer = trainer.optimizers[0]
             trainer.strategy.backward(loss / trainer.accumulate_grad_batches, optimizer)
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+def _copied(state: Any) -> Any:
+    return state.detach().clone() if hasattr(state, "detach") else copy.copy(state)
 
 
 def detect_nan_parameters(model: Any) -> None:

@@ -156,11 +156,6 @@ def mapped(x: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
     return node.rebuild([mapped(value, change, depth + 1) for _, value in node.children])
 
 
-def with_children(x: Any, change: Callable[[Any], Any]) -> Any:
-    """The same, for the first level alone."""
-    return mapped(x, change, _DEEPEST_PLAIN - 1)
-
-
 def _plain_node(value: Any, depth: int) -> Node | None:
     """One that is too deep may be a cycle, and one that is too long is a data set."""
     if isinstance(value, (dict, list, tuple, UserDict)):

@@ -16,7 +16,7 @@ from . import batches, layers
 from . import kit as kits
 from .audit_result import Audit, Totals, merged, title
 from .recording import Buffers, Recording
-from .replay import Outcome, Replay
+from .replay import Outcome, Replay, excuse
 from .subject import Named, Subject
 
 _EVENTS = ("on_run_start", "on_batch_start", "on_batch_end", "on_run_end")
@@ -71,6 +71,7 @@ class _Run:
         self._has_own_step = step is not None
         step = step or batches.default_step(self._subject.model if is_module else model)
         self._step: Callable[[Any], Any] = lambda batch: step(model, batch)
+        self._excused: set[Hashable] = set()
         self._seen: list[Any] = []
         """What the model has put out for this batch. An accuracy hides the NaN it was made of."""
 
@@ -102,14 +103,14 @@ class _Run:
                 to_replay = index, Recording(self._subject, self._step, (batch,), {})
             result = self._one(index, batch, totals, has_ranks)
             if is_first and totals.bad and to_replay and not has_ranks and totals.finding is None:
-                totals.finding, totals.note = self._replay(*to_replay)
+                totals.finding, totals.note, _ = self._replay(*to_replay)
             self.tell("on_batch_end", name, index, batch, result)
             advance()
         if not has_ranks:
             return {None: totals}
         # A sharded model's forward pass needs all ranks, so the others run their last batch again.
         if distributed.on_any_rank(totals.bad, self._group) and to_replay:
-            totals.finding, totals.note = self._replay(*to_replay)
+            totals.finding, totals.note, _ = self._replay(*to_replay)
         return dict(distributed.from_every_rank(totals, self._group))
 
     def _one(self, index: int, batch: Any, totals: Totals, has_ranks: bool) -> Any:
@@ -126,7 +127,15 @@ class _Run:
             totals.finding = totals.finding if totals.bad else finding
             totals.bad[index] = batches.bad_rows(batch, ())
             return None
-        if bad := self._bad_in(result):
+        bad = self._bad_in(result)
+        if bad and not has_ranks:
+            recording = Recording(self._subject, self._step, (batch,), {})
+            bad = (
+                {}
+                if excuse(bad, recording, lambda: self._replay(index, recording), self._excused)
+                else bad
+            )
+        if bad:
             totals.bad[index] = batches.bad_rows(batch, bad.values())
         else:
             totals.add_layers(self._outputs.largest)

@@ -1,158 +1,185 @@
-"""One guarded call: what is checked as it runs, and what is done when it trips."""
+"""One guarded call: what is checked as it runs, and how it is undone."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .. import nest
 from ..checks import scan
-from ..errors import quoted
-from . import damage, hooks, layers
-from .incident import Incident, as_error
-from .inquiry import Evidence
+from . import hooks, layers, trips
+from .incident import Incident
 from .kit import Undo
 from .recording import Buffers, Recording
-from .replay import Outcome, Replay
+from .replay import Outcome, Replay, excuse
 from .scalers import Scaler
 from .subject import Named
 
 if TYPE_CHECKING:
-    from .keeper import Keeper
+    from .keeper import Keeper, Streak
+
+_COMPLAINT = re.compile(r"\bnan\b|\binf\b|finite|between 0 and 1|invalid value", re.IGNORECASE)
 
 
 class Call(hooks.Listener):
-    def __init__(self, keeper: Keeper, step: int, recording: Recording | None) -> None:
-        self._keeper, self._subject = keeper, keeper.subject
-        self.step, self.recording, self.optimizers = step, recording, keeper.subject.optimizers
+    def __init__(
+        self, keeper: Keeper, step: int, streak: Streak, recording: Recording | None
+    ) -> None:
+        self.keeper, self.subject, self.optimizers = (
+            keeper,
+            keeper.subject,
+            keeper.subject.optimizers,
+        )
+        self.step, self.streak, self.recording = step, streak, recording
+        self.buffers = Buffers(self.subject)
+        self.scalers = {id(each.scaler): each for each in keeper.scalers if each.is_on()}
         self.incident: Incident | None = None
-        self.is_dropped = self.has_updated = False
+        self.is_dropped = False
+        self.result: Any = None
+        self.loss: Any = None
+        """The last, or a copy of the first that was bad."""
+        self.has_bad_loss = False
+        self.fingerprint: Hashable = None
+        self.undos: dict[int, Undo | None] = {}
+        """For each optimizer that has stepped, how to take that back, if it can be."""
         self.output_sizes: dict[str, float] = {}
         self.gradient_sizes: dict[str, float] | None = None
         """``None`` unless this call is to be logged."""
-        self._buffers = Buffers(self._subject)
-        self._scalers = {id(each.scaler): each for each in keeper.scalers if each.is_on()}
-        self._bad_losses: Named = {}
-        self._losses: list[Any] = []
-        self._fingerprint: Hashable = None
         self._reached = 0
         self._stepped: list[Any] = []
-        self._undos: dict[int, Undo | None] = {}
-        self._is_scaled = self._is_unchecked = self._overflowed = False
+        self._is_scaled = self._is_unchecked = self._overflowed = self._has_updated = False
+        self._is_incurable = False
 
     def backward(self, losses: Sequence[Any]) -> None:
         self._is_unchecked = True
         if self._stepped:
-            self._keeper.interleaves = True
+            self.keeper.interleaves = True
         if not self._is_scaled:
             self._check_losses(losses)
 
     def scaled(self, scaler: Scaler, loss: Any) -> None:
         """The loss is looked at before it is scaled, which may well overflow."""
-        self._scalers[id(scaler.scaler)], self._is_scaled = scaler, True
+        self.scalers[id(scaler.scaler)], self._is_scaled = scaler, True
         self._check_losses([leaf.value for leaf in nest.walk(loss) if hasattr(leaf.value, "shape")])
 
     def unscaled(self, scaler: Scaler, gradients: Any, found_inf: Any) -> None:
-        self._scalers[id(scaler.scaler)] = scaler
+        self.scalers[id(scaler.scaler)] = scaler
         self._reached += 1
-        self._is_unchecked = False
+        self._is_unchecked, self.streak.takes_steps = False, bool(self.optimizers)
 
         def named() -> Named:
             return {leaf.name: leaf.value for leaf in nest.walk(gradients, gradients=True)}
 
-        if self._is_open():
+        if self.incident is None:
             self._check(bool(found_inf) and scaler.is_at_floor(), named, self._reached)
         if found_inf:  # The program skips this step by itself.
-            self._overflowed, self._keeper.is_spoiled = True, False
+            self._overflowed, self.keeper.is_spoiled = True, False
 
     def reaches_step(self, optimizer: Any) -> None:
         self._reached += 1
-        self._keeper.has_seen_a_step = True
-        if self._subject.kit and id(optimizer) not in self._undos and self._may_undo(optimizer):
-            self._undos[id(optimizer)] = self._subject.kit.save(optimizer)
+        self.streak.takes_steps = True
+        if self.subject.kit and id(optimizer) not in self.undos and self._may_undo(optimizer):
+            self.undos[id(optimizer)] = self.subject.kit.save(optimizer)
 
     def allows(self, optimizer: Any, scaler: Scaler | None) -> bool:
-        keeper, subject = self._keeper, self._subject
+        keeper, subject = self.keeper, self.subject
         self._is_unchecked = False
         self._measure_gradients([optimizer])
-        if self._is_open():
+        if self.incident is None:
+            is_curable = scaler is not None and not scaler.is_at_floor()
             # Where one backward pass serves several optimizers, none steps unless all can.
-            together = scaler is None and not keeper.interleaves
+            together = not (keeper.interleaves or is_curable)
             due = [o for o in self.optimizers if o is optimizer or (together and self._waits(o))]
             is_bad = self._has_bad_gradients(due)
-            if is_bad and scaler and scaler.will_skip(optimizer) and not scaler.is_at_floor():
+            if is_bad and is_curable and scaler and scaler.will_skip(optimizer):
                 is_bad, self._overflowed = False, True
+            self._is_incurable = is_bad and not (is_curable or self.has_bad_loss)
             self._check(is_bad, lambda: subject.gradients(due), self._reached)
         self._stepped.append(optimizer)
         if keeper.is_spoiled:
             self.is_dropped = keeper.action == "skip"
         if self.is_dropped and subject.kit:
             subject.kit.dropped(optimizer)
+            if scaler is not None:  # Bad batches would otherwise wear the scale down to nothing.
+                backs_off = keeper.inquiry.on_any_rank(self._is_incurable)
+                scaler.forgo(optimizer, backs_off=backs_off)
         return not self.is_dropped
 
     def stepped(self, optimizer: Any) -> None:
-        keeper, subject, kit = self._keeper, self._subject, self._subject.kit
-        self.has_updated |= not self._overflowed
-        self._undos.setdefault(id(optimizer), None)
+        keeper, subject, kit = self.keeper, self.subject, self.subject.kit
+        self._has_updated |= not self._overflowed
+        self.undos.setdefault(id(optimizer), None)
         if kit is None:
             return
-        is_bad = bool(subject.bad_parameters(kit.parameters(optimizer)))
-        is_bad = is_bad or not subject.are_finite(kit.divisors(optimizer))
+        is_bad = not subject.is_sound(kit.parameters(optimizer), kit.divisors(optimizer))
         was_ruined, keeper.is_ruined = keeper.is_ruined, keeper.inquiry.on_any_rank(is_bad)
         if keeper.is_ruined and not (was_ruined or keeper.is_spoiled or self.incident):
-            found = damage.explain(subject, kit, optimizer, self.step) if is_bad else None
-            report, finding = found or (scan({}), None)
-            evidence = Evidence(report, suspicion=is_bad)
-            outcome = "The update was applied, and skipping cannot undo it."
-            self._record(evidence, lambda: Outcome(finding), outcome, fatal=True)
+            trips.after_update(self, kit, optimizer, is_here=is_bad)
 
-    def finish(self, result: Any, *, has_result: bool) -> None:
+    def finish(self, result: Any, *, has_result: bool) -> Any:
         """A call that took no step is judged by its gradients, or else by what it returned."""
-        subject = self._subject
-        if not self._is_open() or (self._reached and not self._is_unchecked and self.optimizers):
-            return
+        subject, self.result = self.subject, result
+        if self.incident or (self._reached and not self._is_unchecked and self.optimizers):
+            return result
         if self._is_unchecked and self.optimizers:
             self._measure_gradients(self.optimizers)
             due = [each for each in self.optimizers if self._waits(each)] or self.optimizers
-            is_curable = any(not scaler.is_at_floor() for scaler in self._scalers.values())
+            is_curable = any(not scaler.is_at_floor() for scaler in self.scalers.values())
             is_bad = not is_curable and self._has_bad_gradients(due)
             self._check(is_bad, lambda: subject.gradients(due), None)
         else:
-            bad = subject.bad_results(result) if has_result and not self._overflowed else {}
+            bad = self._bad_results(result) if has_result and not self._overflowed else {}
             self._check(bool(bad), lambda: bad, None, by_results=True)
+        if subject.kit is None and self.keeper.action == "skip":
+            self.streak.last_result = self.result
+        return self.result
+
+    def crashed(self, error: Exception) -> None:
+        """The program may have met a bad value before the guard did."""
+        is_complaint = isinstance(
+            error, (ValueError, RuntimeError, AssertionError, ArithmeticError)
+        )
+        if is_complaint and not (self.incident or self.keeper.inquiry.has_ranks()):
+            is_bad = self.has_bad_loss or (self.recording and scan(self.recording.tensors()).bad)
+            if (is_bad or _COMPLAINT.search(str(error))) and not self.undos:
+                trips.after_crash(self, error)
 
     def close(self, *, failed: bool) -> None:
         """Undoes a call that was dropped, and leaves the scalers ready for the next."""
-        keeper, kit = self._keeper, self._subject.kit
+        keeper, subject, kit = self.keeper, self.subject, self.subject.kit
         if self.is_dropped and kit is not None:
-            self._buffers.restore()
-            for undo in filter(None, self._undos.values()):
+            self.buffers.restore()
+            for undo in filter(None, self.undos.values()):
                 undo()
-            for parameter in self._subject.parameters(self.optimizers):
+            for parameter in subject.parameters(self.optimizers):
                 kit.zero_gradient(parameter)
-        elif (
-            failed and keeper.action != "warn" and self._subject.bad_buffers(self._subject.slots())
-        ):
-            self._buffers.restore()  # The program met the bad value first, and may carry on.
-        for scaler in self._scalers.values() if failed and self.incident else ():
+        elif failed and keeper.action != "warn" and subject.bad_buffers(subject.slots()):
+            self.buffers.restore()  # The program may catch its error, and carry on.
+        for scaler in self.scalers.values() if failed and self.incident else ():
             scaler.start_afresh()
         # The gradients that were gathered for the next step are incomplete without this call's.
         is_gathering = self._is_unchecked and bool(self.optimizers) and not failed
         is_bad = keeper.is_spoiled or self.incident is not None
         keeper.is_spoiled = is_bad and (is_gathering or (keeper.is_spoiled and not self._reached))
+        if not (failed or is_bad) and (self._has_updated or not self.streak.takes_steps):
+            self.streak.in_a_row = 0
 
     def has_stepped_all(self) -> bool:
         return not any(map(self._waits, self.optimizers))
 
-    def _is_open(self) -> bool:
-        return self.incident is None
+    def replay(self, stop: int | None, *, by_results: bool = False) -> Outcome:
+        assert self.recording is not None
+        again = Replay(self.subject, self.step, stop)
+        results = self.subject.bad_results if by_results else None
+        return again.run(self.recording, self.buffers, list(self.scalers.values()), results)
 
     def _waits(self, optimizer: Any) -> bool:
         return not any(each is optimizer for each in self._stepped)
 
     def _may_undo(self, optimizer: Any) -> bool:
         """Whether a trip may come after this step has begun, within the call."""
-        keeper = self._keeper
+        keeper = self.keeper
         if keeper.action == "warn" or self.is_dropped:
             return False
         if "LBFGS" in type(optimizer).__name__:  # It runs the model again after each move.
@@ -161,118 +188,42 @@ class Call(hooks.Listener):
         return others_wait if keeper.interleaves is None else keeper.interleaves
 
     def _has_bad_gradients(self, optimizers: Sequence[Any]) -> bool:
-        if self._keeper.is_spoiled:  # What is in them has been reported.
+        if self.keeper.is_spoiled:  # What is in them has been reported.
             return False
-        return not self._subject.are_finite([p.grad for p in self._subject.parameters(optimizers)])
+        return not self.subject.are_finite([p.grad for p in self.subject.parameters(optimizers)])
+
+    def _bad_results(self, result: Any) -> Named:
+        keeper, bad = self.keeper, self.subject.bad_results(result)
+        if bad and self.recording and keeper.replays and not keeper.inquiry.has_ranks():
+            again = lambda: self.replay(None, by_results=True)  # noqa: E731
+            return {} if excuse(bad, self.recording, again, keeper.excused) else bad
+        return bad
 
     def _measure_gradients(self, optimizers: Sequence[Any]) -> None:
         if self.gradient_sizes is not None:
-            named = self._subject.gradients(optimizers).items()
+            named = self.subject.gradients(optimizers).items()
             self.gradient_sizes |= layers.by_layer((n.removesuffix(".grad"), g) for n, g in named)
 
     def _check_losses(self, losses: Sequence[Any]) -> None:
-        kit = self._subject.kit
-        for loss in losses if self._is_open() else ():
-            if self._bad_losses:
+        kit = self.subject.kit
+        for loss in losses:
+            if self.incident or self.has_bad_loss:
                 return
-            self._losses = [loss]
-            if not self._subject.are_finite([loss]):
-                is_own = kit is not None and isinstance(loss, kit.tensor)
-                self._bad_losses["loss"] = kit.copy(loss) if kit and is_own else loss
+            self.loss, self.has_bad_loss = loss, not self.subject.are_finite([loss])
+            if self.has_bad_loss and kit is not None and isinstance(loss, kit.tensor):
                 # Now, while the graph still holds its tensors.
-                self._fingerprint = kit.fingerprint(loss) if kit and is_own else None
+                self.loss, self.fingerprint = kit.copy(loss), kit.fingerprint(loss)
 
     def _check(
         self, is_bad: bool, tensors: Callable[[], Named], stop: int | None, by_results: bool = False
     ) -> None:
-        keeper, subject, kit = self._keeper, self._subject, self._subject.kit
-        buffers = subject.bad_buffers(subject.slots()) if self._buffers.copies else {}
-        if not keeper.inquiry.on_any_rank(bool(is_bad or buffers or self._bad_losses)):
-            return
-        recording, names = self.recording, subject.names()
-        weights = {names[id(p)]: p for p in subject.bad_parameters(subject.all_parameters())}
-        before = [*weights, *subject.bad_buffers(self._buffers.copies)]
-        given = recording.tensors() if recording else {}
-        given = {name: given[name] for name in scan(given).bad}
-        report = scan({**given, **self._bad_losses, **weights, **buffers, **tensors()})
-        if (
-            kit
-            and self._losses
-            and not self._bad_losses
-            and isinstance(self._losses[0], kit.tensor)
-        ):
-            self._fingerprint = kit.fingerprint(self._losses[0])
-        suspicion = 4 * bool(given) + 2 * bool(self._bad_losses) + bool(report.bad)
-        evidence = Evidence(report, self._fingerprint, self._obstacle(), suspicion)
-
-        def replay() -> Outcome:
-            assert recording is not None
-            results = subject.bad_results if by_results else None
-            scalers = list(self._scalers.values())
-            return Replay(subject, self.step, stop).run(recording, self._buffers, scalers, results)
-
-        self.is_dropped = keeper.action != "warn"
-        was_damaged = keeper.inquiry.on_any_rank(bool(before))
-        is_too_many = keeper.action == "skip" and keeper.in_a_row >= keeper.max_consecutive
-        is_gone = keeper.action == "skip" and recording is not None and recording.is_donated()
-        if was_damaged:
-            where = quoted(before[0]) if before else "The model on another rank"
-            outcome = f"{where} was bad before this step, so skipping it is no cure."
-        elif is_too_many:
-            outcome = (
-                f"The {keeper.in_a_row} steps before it were skipped, which is max_consecutive."
-            )
-        elif is_gone:
-            outcome = "It cannot be skipped either, since the state before it is gone."
-        else:
-            outcome = self._outcome(by_results)
-        try:
-            self._record(
-                evidence, replay, outcome, was_damaged or is_too_many or is_gone, was_damaged
-            )
-        finally:
-            if self.is_dropped:  # For the rest of the call, which may average them into a copy.
-                self._buffers.restore()
-
-    def _obstacle(self) -> str:
-        if self.recording is None or not self._keeper.replays:
-            return self._keeper.why_no_replay
-        obstacle = self.recording.obstacle()
-        return obstacle and f"The step was not replayed, because {obstacle}."
-
-    def _outcome(self, by_results: bool) -> str:
-        action = self._keeper.action
-        if action == "warn":
-            return "The step goes ahead, since on_nonfinite is 'warn'."
-        if not self.optimizers:
-            return "" if action == "raise" else "The step was skipped."
-        if None in self._undos.values():
-            return "An update from earlier in this call stands. No other was made."
-        return f"{'The step was skipped. ' * (action == 'skip')}The weights were not updated."
-
-    def _record(
-        self,
-        evidence: Evidence,
-        replay: Callable[[], Outcome],
-        outcome: str,
-        fatal: bool,
-        was_damaged: bool = False,
-    ) -> None:
-        keeper = self._keeper
-        raises = keeper.action == "raise" or (fatal and keeper.action == "skip")
-        # Under "warn", what an earlier fault has damaged goes on tripping the guard.
-        is_sequel = was_damaged and keeper.action == "warn" and bool(keeper.in_a_row)
-        self.incident = keeper.inquiry.investigate(
-            self.step,
-            evidence,
-            replay,
-            self.recording,
-            outcome,
-            in_a_row=bool(keeper.in_a_row),
-            is_sequel=is_sequel,
-            printed=not raises,
-        )
-        keeper.in_a_row += 1
-        keeper.total += 1
-        if raises:
-            raise as_error(self.incident)
+        subject = self.subject
+        buffers = subject.bad_buffers(subject.slots()) if self.buffers.copies else {}
+        if self.keeper.inquiry.on_any_rank(bool(is_bad or buffers or self.has_bad_loss)):
+            self.is_dropped = self.keeper.action != "warn"
+            try:
+                bad = {**buffers, **tensors()}
+                trips.before_update(self, bad, lambda: self.replay(stop, by_results=by_results))
+            finally:
+                if self.is_dropped:  # For the rest of the call, which may average them into a copy.
+                    self.buffers.restore()

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, ParamSpec, TypeVar, cast
 
 from ..report import storage
 from ..scaling.rule import require_count
-from . import hooks, layers, pure
+from . import hooks, layers
 from .incident import Incident
-from .keeper import Keeper, PathLike, Settings
+from .keeper import Keeper, PathLike, Settings, Streak
 from .subject import Subject
 
 P = ParamSpec("P")
@@ -56,6 +56,8 @@ class Guard:
             raise TypeError("Guard takes a model; to decorate a function, write @nanguard.Guard()")
         subject = Subject(model, optimizer)
         self._keeper, self._step = Keeper(subject, settings, subject.adapt(scaler)), 0
+        self._streaks: dict[Hashable, Streak] = {}
+        self._loaded_streak = 0
 
     @property
     def incidents(self) -> list[Incident]:
@@ -68,27 +70,27 @@ class Guard:
         if inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
             raise TypeError("a Guard needs a plain function, which has done its work on returning")
 
+        key: Any = getattr(function, "__code__", type(function))
+        streak = self._streaks.setdefault(key, Streak(self._loaded_streak))
+
         @functools.wraps(function, updated=())
         def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
             keeper = self._keeper
             if keeper.call is not None or hooks.is_replaying():  # It is part of a larger step.
                 return function(*args, **kwargs)
             step, self._step = self._step, self._step + 1
-            with keeper.guarding(step, function, args, kwargs) as call:
+            with keeper.guarding(step, streak, function, args, kwargs) as call:
                 result = function(*args, **kwargs)
                 if keeper.subject.kit is None and call.gradient_sizes is not None:
                     call.output_sizes = layers.magnitudes({"result": result})
-                call.finish(result, has_result=True)
-            if call.is_dropped and keeper.subject.kit is None:
-                kept = call.recording.arguments() if call.recording else (args, kwargs)
-                return cast(T, pure.unchanged(result, *kept))
-            return result
+                return cast(T, call.finish(result, has_result=True))
 
         return guarded
 
     def state_dict(self) -> dict[str, int]:
         """The counts of steps, of incidents in a row and of all incidents, with a version."""
-        counts = self._step, self._keeper.in_a_row, self._keeper.total
+        in_a_row = max((s.in_a_row for s in self._streaks.values()), default=self._loaded_streak)
+        counts = self._step, in_a_row, self._keeper.total
         return {"version": VERSION, **dict(zip(_COUNTERS, counts, strict=True))}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -101,4 +103,6 @@ class Guard:
                 require_count(name, storage.field(state, name, int), 0)
         except ValueError as error:
             raise ValueError(f"this is not a nanguard guard state: {error}") from None
-        self._step, self._keeper.in_a_row, self._keeper.total = (state[n] for n in _COUNTERS)
+        self._step, self._loaded_streak, self._keeper.total = (state[n] for n in _COUNTERS)
+        for streak in self._streaks.values():
+            streak.in_a_row = self._loaded_streak

@@ -79,6 +79,10 @@ def is_replaying() -> bool:
     return any(listener.is_replay for listener in _running.listeners)
 
 
+def unless_replaying(function: Any, *args: Any, **kwargs: Any) -> Any:
+    return None if is_replaying() else function(*args, **kwargs)
+
+
 def backward(losses: Sequence[Any]) -> None:
     for listener in listeners():
         listener.backward(losses)
@@ -127,7 +131,6 @@ def _scaler_step(
         return step(scaler, optimizer, *args, **kwargs)
     listener.reaches_step(optimizer)
     if not listener.allows(optimizer, own):
-        own.forgo(optimizer)
         return None
     listener.in_step = True
     try:

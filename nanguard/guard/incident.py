@@ -85,7 +85,7 @@ def describe(incident: Incident) -> Document:
         headline, *blocks = summary.describe(incident.report, Level.WARN, incident.rank, _ROWS)
         if isinstance(headline, Line):
             blocks.insert(0, Line(f"{headline.text}, at step {incident.step}", "bad"))
-    again = f"It happened again at step {incident.step}." if incident.count > 1 else ""
+    again = f"Step {incident.step} shows the same signs." if incident.count > 1 else ""
     saved = f"The batch is saved in {incident.path}." if incident.path else ""
     return [*blocks, Line(" ".join(filter(None, [again, incident.note, incident.outcome, saved])))]
 

@@ -43,7 +43,7 @@ class Inquiry:
         self._has_logged = False
 
     def on_any_rank(self, flag: bool) -> bool:
-        return distributed.on_any_rank(flag, self._group) if self._has_ranks() else flag
+        return distributed.on_any_rank(flag, self._group) if self.has_ranks() else flag
 
     def investigate(
         self,
@@ -53,7 +53,7 @@ class Inquiry:
         recording: Recording | None,
         outcome: str,
         *,
-        in_a_row: bool,
+        in_a_row: bool = False,
         is_sequel: bool = False,
         printed: bool,
     ) -> Incident:
@@ -70,7 +70,7 @@ class Inquiry:
         obstacle = next(filter(None, (each.obstacle for each in seen.values())), "")
         outcomes = self.from_ranks(Outcome(None, obstacle) if obstacle else replay())
         rank = max(seen, key=lambda each: _guilt(seen[each], outcomes[each]))
-        finding, note = outcomes[rank]
+        finding, note, _ = outcomes[rank]
         incident = Incident(step, seen[rank].report, finding, outcome, note, rank=rank)
         is_new, is_ours = self.history.is_new(signature, incident), rank == frameworks.rank()
         if is_new and is_ours and recording is not None:
@@ -81,7 +81,7 @@ class Inquiry:
         return self._logged(incident)
 
     def from_ranks(self, value: T) -> dict[Any, T]:
-        if self._has_ranks():
+        if self.has_ranks():
             return distributed.from_every_rank(value, self._group)
         return {frameworks.rank(): value}
 
@@ -101,7 +101,7 @@ class Inquiry:
         except OSError as error:
             warn(f"the log could not be written: {error}")
 
-    def _has_ranks(self) -> bool:
+    def has_ranks(self) -> bool:
         return not self._alone and distributed.is_running()
 
     def _logged(self, incident: Incident) -> Incident:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -50,6 +50,16 @@ class Settings:
                 raise TypeError(f"{name} must be a path, not {path!r}")
 
 
+@dataclass
+class Streak:
+    """Of one guarded function, since a GAN's good steps must not hide its other half's bad ones."""
+
+    in_a_row: int = 0
+    takes_steps: bool = False
+    last_result: Any = None
+    """Of a step that returns its state."""
+
+
 class Keeper:
     def __init__(
         self, subject: Subject, settings: Settings, scalers: Sequence[Scaler] = ()
@@ -64,14 +74,15 @@ class Keeper:
             dump_dir=_writable(settings.dump_dir, "dump_dir", is_folder=True),
             log=_writable(settings.log, "log", is_folder=False),
         )
-        self.in_a_row = self.total = 0
+        self.total = 0
+        self.excused: set[Hashable] = set()
         self.is_spoiled = False
         """A call that only accumulated has tripped, and the step that it was for is yet to come."""
         self.is_ruined = False
         """The weights are known to be bad."""
         self.interleaves: bool | None = None if len(subject.optimizers) > 1 else False
         """Whether a backward pass follows a step within one call. ``None`` until that is known."""
-        self.has_seen_a_step = self.has_stepped_outside = self._copies_all = False
+        self.has_stepped_outside = self._copies_all = False
         self.call: Call | None = None
         self._last_logged: int | None = None
         self._between = contextlib.ExitStack()
@@ -82,18 +93,20 @@ class Keeper:
     def guarding(
         self,
         step: int,
+        streak: Streak,
         function: Callable[..., Any] | None,
         args: tuple[Any, ...] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Iterator[Call]:
         """Around a call, which must end with ``finish``. ``function`` can run it again."""
+        self.subject.require_support()
         recording = None
         if function is not None and (
             self.replays or self._settings.dump_dir or not self.subject.kit
         ):
             arguments = args, kwargs or {}
             recording = Recording(self.subject, function, *arguments, copy_all=self._copies_all)
-        call, failed = Call(self, step, recording), True
+        call, failed = Call(self, step, streak, recording), True
         with contextlib.ExitStack() as stack:
             self._between.close()
             self.is_spoiled &= not self.has_stepped_outside
@@ -107,11 +120,14 @@ class Keeper:
                 if call.incident is not None:
                     error.finding = error.finding or call.incident.finding
                 raise
+            except Exception as error:
+                call.crashed(error)
+                raise
             finally:
                 self.call = None
                 stack.close()
                 call.close(failed=failed)
-                self._learn_from(call, failed)
+                self._learn_from(call)
 
     def release(self) -> None:
         """For the end of a run."""
@@ -149,10 +165,7 @@ class Keeper:
 
         return wrapper
 
-    def _learn_from(self, call: Call, failed: bool) -> None:
-        is_whole = call.has_updated or not self.has_seen_a_step
-        if not (failed or call.incident or call.is_dropped or self.is_spoiled) and is_whole:
-            self.in_a_row = 0
+    def _learn_from(self, call: Call) -> None:
         if self.interleaves is None and call.has_stepped_all():
             self.interleaves = False
         self._copies_all |= call.recording is not None and call.recording.lost_an_argument()

@@ -77,6 +77,9 @@ class Kit(ABC):
     @abstractmethod
     def on_output(self, module: Any, hook: Callable[[Any], None]) -> Undo: ...
 
+    def require_support(self, model: Any) -> None:
+        return None
+
     def is_compiled(self, model: Any) -> bool:
         return False
 

@@ -38,8 +38,8 @@ class PaddleScaler(Scaler):
         stage = self.scaler._optimizer_states[id(optimizer)]["state"]
         return stage is OptimizerState.INIT or bool(self.scaler._found_inf)
 
-    def forgo(self, optimizer: Any) -> None:
-        self.scaler._cache_found_inf = True
+    def forgo(self, optimizer: Any, *, backs_off: bool) -> None:
+        self.scaler._cache_found_inf = backs_off
         self.start_afresh()
 
     def start_afresh(self) -> None:
@@ -142,7 +142,10 @@ class PaddleKit(Kit):
         for parameter in parameters:
             parameter.clear_gradient(True)
         try:
-            yield
+            with contextlib.ExitStack() as undo:
+                for cls in patches.family(paddle.optimizer.lr.LRScheduler):
+                    hooks.replace(undo, None, cls, "step", hooks.unless_replaying)
+                yield
         finally:
             for parameter, gradient in gradients:
                 if gradient is None:

@@ -2,31 +2,98 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from .. import nest
+from ..checks import scan
+from ..errors import quoted
+from ..nest import Leaf
+from .recording import Recording
 
 
-def unchanged(result: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """The result, with each part that is shaped like an argument replaced by that argument."""
-    left = [(outline, each) for each in (*args, *kwargs.values()) if (outline := _outline(each))]
-
-    def old(part: Any) -> Any:
-        outline = _outline(part)
-        for place, (other, argument) in enumerate(left):
-            if other == outline:
-                del left[place]
-                return argument
-        if isinstance(part, (tuple, list, dict)) and part is result:
-            return nest.with_children(part, old)
-        return part
-
-    return old(result)
+class CannotSkip(Exception):
+    """Its text is the reason."""
 
 
-def _outline(value: Any) -> Hashable:
-    """``None`` for a bare scalar: a loss looks just like a learning rate."""
-    leaves = [x for x in nest.walk([value], enter_iterators=False) if x.adapter is not None]
-    outline = tuple((x.name, tuple(getattr(x.value, "shape", ()))) for x in leaves)
-    return outline if outline and outline != (("0", ()),) else None
+def old_state(result: Any, previous: Any, recording: Recording) -> tuple[Any, bool]:
+    """The result with the old state in place of the new, and whether any state was found.
+
+    ``previous`` is what the call before returned. The parts of it that came back as arguments are
+    the state. At a first call, there are only the shapes to go by.
+    """
+    if recording.is_donated():
+        raise CannotSkip("the state before it was donated")
+    given, kept = _leaves(recording.given), _leaves((recording.args, recording.kwargs))
+    if len(given) != len(kept):
+        raise CannotSkip("it changed its arguments in place")
+    is_state = _put_back(given, kept)
+    leaves, rebuild = nest.flatten([result])
+    places = {id(leaf.value): place for place, leaf in enumerate(given)}
+    earlier = {leaf.name: places.get(id(leaf.value)) for leaf in _leaves([previous])}
+    old = {name: kept[place].value for name, place in earlier.items() if place is not None}
+    old = old or _by_shape(leaves, [*recording.args, *recording.kwargs.values()])
+    # A random key goes on, or a fault that depends on chance would come again for ever.
+    old = {name: value for name, value in old.items() if not _is_key(value)}
+    return rebuild(old.get(leaf.name, leaf.value) for leaf in leaves)[0], is_state or bool(old)
+
+
+def damaged_in_place(recording: Recording) -> str | None:
+    """The name of a bad value inside an argument that is an object, of which there is no copy."""
+    objects = {n: x for n, x in nest.plain_leaves(recording.named()) if not hasattr(x, "shape")}
+    names = [leaf.name for leaf in _leaves(objects) if leaf.name not in objects]
+    return next((name for name in scan(objects).bad if name in names), None) if names else None
+
+
+def _leaves(x: Any) -> list[Leaf]:
+    return [leaf for leaf in nest.walk(x, enter_iterators=False) if leaf.adapter is not None]
+
+
+def _put_back(given: Sequence[Leaf], kept: Sequence[Leaf]) -> bool:
+    """Undoes a NumPy step's updates in place."""
+    pairs = [(a.value, b.value) for a, b in zip(given, kept, strict=True)]
+    changed = [
+        (a, b)
+        for a, b in pairs
+        if isinstance(a, np.ndarray) and a is not b and a.tobytes() != b.tobytes()
+    ]
+    for array, values in changed:
+        array[...] = values
+    return bool(changed)
+
+
+def _by_shape(leaves: Sequence[Leaf], arguments: Sequence[Any]) -> dict[str, Any]:
+    """Looks for each argument's shapes, in order, among the result's."""
+    shapes = [_shape(leaf.value) for leaf in leaves]
+    alike: dict[tuple[Any, ...], list[list[Leaf]]] = {}
+    for argument in arguments:
+        if (own := _leaves([argument])) and not isinstance(argument, (int, float)):
+            alike.setdefault(tuple(_shape(x.value) for x in own), []).append(own)
+    old: dict[str, Any] = {}
+    for outline, candidates in sorted(alike.items(), key=lambda item: -len(item[0])):
+        matches, start = [], 0
+        while start + len(outline) <= len(leaves):
+            run = leaves[start : start + len(outline)]
+            fits = tuple(shapes[start : start + len(run)]) == outline
+            fits = fits and not any(leaf.name in old for leaf in run)
+            matches += [run] if fits else []
+            start += len(run) if fits else 1
+        if matches and len(matches) != len(candidates):
+            name = nest.join("result", matches[0][0].name.partition(".")[2])
+            raise CannotSkip(
+                f"it is not clear whether {quoted(name)} replaces an argument, or which"
+            )
+        for run, own in zip(matches, candidates, strict=False):
+            old |= {new.name: each.value for new, each in zip(run, own, strict=True)}
+    return old
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    return tuple(getattr(value, "shape", ()))
+
+
+def _is_key(value: Any) -> bool:
+    dtype = str(getattr(value, "dtype", ""))
+    return dtype.startswith("key<") or (dtype == "uint32" and _shape(value)[-1:] == (2,))

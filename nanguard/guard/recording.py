@@ -49,7 +49,8 @@ class Recording:
         self.function, self._copy_all = function, copy_all
         self._uncopied: list[tuple[kits.Kit, Any, int]] = []
         self._takes_iterator = False
-        self.args, self.kwargs = nest.mapped((args, dict(kwargs)), self._kept)
+        self.given = args, dict(kwargs)
+        self.args, self.kwargs = nest.mapped(self.given, self._kept)
         self.random = randomness.capture()
         # Programs with several optimizers freeze one model while they train the other.
         toggled = subject.parameters(subject.optimizers) if len(subject.optimizers) > 1 else []
@@ -74,15 +75,17 @@ class Recording:
     def is_donated(self) -> bool:
         return any(getattr(each, "is_deleted", bool)() for each in self.tensors().values())
 
-    def tensors(self) -> Named:
-        """Those among the arguments, by the names of the function's parameters."""
+    def named(self) -> Named:
+        """The arguments, by the names of the function's parameters."""
         try:
-            named = inspect.signature(self.function).bind(*self.args, **self.kwargs).arguments
+            return dict(inspect.signature(self.function).bind(*self.args, **self.kwargs).arguments)
         except (TypeError, ValueError):
-            named = {"args": self.args, **self.kwargs}
+            return {"args": self.args, **self.kwargs}
+
+    def tensors(self) -> Named:
         return {
             name: value
-            for name, value in nest.plain_leaves(named)
+            for name, value in nest.plain_leaves(self.named())
             if hasattr(value, "shape") and frameworks.adapter_for(type(value))
         }
 

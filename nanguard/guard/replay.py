@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import nest
@@ -16,7 +16,7 @@ from ..tracing.training import is_bad
 from . import hooks, randomness
 from .recording import Buffers, Recording
 from .scalers import Scaler
-from .subject import Named, Subject
+from .subject import Named, Subject, bad_tally
 
 if TYPE_CHECKING:
     from ..tracing.session import Harm
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 class Outcome(NamedTuple):
     finding: Finding | None
     note: str = ""
+    is_deliberate: bool = False
+    """The value is an Inf that the program wrote as such."""
 
 
 class _Arrived(BaseException):
@@ -45,7 +47,7 @@ class Replay(hooks.Listener):
         self._session = Session(subject.model, Options.silent())
         self._session.set_step(step)
         self._harm: Harm | None = None
-        self._is_scaled = False
+        self._is_scaled = self._is_deliberate = False
 
     def run(
         self,
@@ -75,7 +77,10 @@ class Replay(hooks.Listener):
             try:
                 result = places.run_closure(lambda: recording.function(*args, **kwargs))
                 if results is not None:
-                    self._assess(results(result), "was returned in {}", at_end=True)
+                    bad = results(result)
+                    self._assess(bad, "was returned in {}", at_end=True)
+                    made = (session.assess(tensor, name, "") for name, tensor in bad.items())
+                    self._is_deliberate = bool(self._harm) and not any(made)
                 self._assess_training(self.optimizers, "reached {}", at_end=True)
             except _Arrived:
                 pass
@@ -86,7 +91,7 @@ class Replay(hooks.Listener):
                     return Outcome(None, f"The replay raised {problem}")
         if self._harm is None:
             return Outcome(None, "The fault did not repeat when the step was replayed.")
-        return Outcome(_with_argument_named(self._harm.finding, recording))
+        return Outcome(_with_argument_named(self._harm.finding, recording), "", self._is_deliberate)
 
     def backward(self, losses: Sequence[Any]) -> None:
         if not self._is_scaled:
@@ -147,3 +152,21 @@ def _with_argument_named(finding: Finding, recording: Recording) -> Finding:
         return finding
     cause = finding.cause.replace(UNTRACED, f"the argument {quoted(names[0])}")
     return dataclasses.replace(finding, cause=cause)
+
+
+def excuse(
+    bad: Named, recording: Recording, replay: Callable[[], Outcome], excused: set[Hashable]
+) -> bool:
+    """Whether results hold only the -Inf by which a model rules out classes. It replays once."""
+    if not bad or recording.obstacle() or not all(map(_is_partly_minus_inf, bad.values())):
+        return False
+    if any(s.min or s.max or s.num_nan for s in scan(recording.tensors()).bad.values()):
+        return False  # An argument is bad, and is no mask.
+    if (key := frozenset(bad)) not in excused and replay().is_deliberate:
+        excused.add(key)
+    return key in excused
+
+
+def _is_partly_minus_inf(tensor: Any) -> bool:
+    tally = bad_tally(tensor)
+    return tally is not None and 0 < tally.finite == tally.numel - tally.neg_inf

@@ -27,7 +27,7 @@ class Scaler(ABC):
         """Given bad gradients. It will not if they went bad after it looked."""
 
     @abstractmethod
-    def forgo(self, optimizer: Any) -> None:
+    def forgo(self, optimizer: Any, *, backs_off: bool) -> None:
         """Does the bookkeeping of a step that the guard has left out."""
 
     @abstractmethod
@@ -59,7 +59,7 @@ class OwnScaler(Scaler):
     def will_skip(self, optimizer: Any) -> bool:
         return False
 
-    def forgo(self, optimizer: Any) -> None:
+    def forgo(self, optimizer: Any, *, backs_off: bool) -> None:
         return None
 
     def start_afresh(self) -> None:

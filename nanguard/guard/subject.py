@@ -50,13 +50,19 @@ class Subject:
             self.model = bare[""] if list(bare) == [""] else kit.bundle(bare) if bare else None
             self.is_compiled = any(map(kit.is_compiled, models.values()))
             self.optimizers = list({id(o): o for o in map(kit.inner, given)}.values())
+        self._given = list(models.values())
         self._has_warned = False
         self._at_start: dict[Hashable, Tally] = {}
         """The figures of the tensors that were not finite when the guard was made."""
         tensors = [(id(p), p) for p in self.all_parameters()]
         for key, tensor in [*tensors, *((slot.identity(), slot.tensor) for slot in self.slots())]:
-            if (tally := _bad_tally(tensor)) is not None:
+            if (tally := bad_tally(tensor)) is not None:
                 self._at_start[key] = tally
+
+    def require_support(self) -> None:
+        if self.kit and self.optimizers:
+            for model in self._given:
+                self.kit.require_support(model)
 
     def adapt(self, scaler: Any) -> list[Scaler]:
         if scaler is None:
@@ -124,12 +130,17 @@ class Subject:
             parameters = [p for p in parameters if id(p) in known]
         return [p for p in parameters if self._is_worse(id(p), p, "", Role.PLAIN)]
 
+    def is_sound(self, parameters: list[Any], state: list[Any]) -> bool:
+        if self.are_finite(parameters + state):  # The usual case, in one call.
+            return True
+        return not self.bad_parameters(parameters) and self.are_finite(state)
+
     def had_nan(self, parameter: Any) -> bool:
         """When the guard was made."""
         return bool(self._at_start.get(id(parameter), Tally()).nan)
 
     def bad_results(self, result: Any) -> Named:
-        """Among the values that a function returned. A mask of 0 and -Inf is not bad."""
+        """Among a function's results. A deliberate Inf, such as a mask, is not bad."""
         leaves = list(nest.walk([result], enter_iterators=False))
         if not leaves:
             self._warn("the function returned no tensors, so there is nothing to check")
@@ -138,15 +149,15 @@ class Subject:
         return {
             nest.join("result", leaf.name.partition(".")[2]): leaf.value
             for leaf in leaves
-            if self._is_worse(None, leaf.value, "", Role.BUFFER)
+            if self._is_worse(None, leaf.value, leaf.name, Role.BUFFER)
         }
 
     def with_nan(self, x: Any, name: str) -> Named:
         leaves = [leaf for leaf in nest.walk({name: x}, enter_iterators=False) if leaf.adapter]
-        return {leaf.name: leaf.value for leaf in leaves if (_bad_tally(leaf.value) or Tally()).nan}
+        return {leaf.name: leaf.value for leaf in leaves if (bad_tally(leaf.value) or Tally()).nan}
 
     def _is_worse(self, key: Hashable, tensor: Any, name: str, role: Role) -> bool:
-        if (tally := _bad_tally(tensor)) is None:
+        if (tally := bad_tally(tensor)) is None:
             return False
         start = self._at_start.get(key, Tally())
         if not tally.nan and tally.pos_inf <= start.pos_inf and tally.neg_inf <= start.neg_inf:
@@ -166,7 +177,7 @@ class Subject:
             warn(message)
 
 
-def _bad_tally(tensor: Any) -> Tally | None:
+def bad_tally(tensor: Any) -> Tally | None:
     try:
         return None if all_finite(tensor) else measure([nest.single(tensor).view()])[0].tally
     except UnreadableError:

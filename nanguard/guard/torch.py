@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import re
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -15,6 +16,8 @@ import torch
 from numpy.typing import NDArray
 from torch.optim import optimizer as optimizers
 
+from ..checks import scan
+from ..report.summary import largest
 from ..torch import MasterWeights
 from ..tracing import patches
 from ..tracing.training import is_bad
@@ -23,6 +26,8 @@ from .kit import Context, F, Kit, Settings, Undo
 from .scalers import Scaler
 
 _STAGES = torch.amp.grad_scaler.OptState
+_DIVIDES = re.compile("Div|Reciprocal|NllLoss|LinalgVectorNorm|Std")
+_HAS_A_DOMAIN = re.compile(rf"{_DIVIDES.pattern}|Log[12B]|Xlogy|Sqrt|Rsqrt|Pow|Acos|Asin|Atanh")
 _DIVISORS = ("exp_avg_sq", "square_avg", "sum", "exp_inf", "row_var", "col_var", "variance")
 
 
@@ -41,10 +46,10 @@ class TorchScaler(Scaler):
         state = self.scaler._per_optimizer_states[id(optimizer)]
         return state["stage"] is _STAGES.READY or any(state["found_inf_per_device"].values())
 
-    def forgo(self, optimizer: Any) -> None:
-        state = self.scaler._per_optimizer_states[id(optimizer)]
-        if state["stage"] is _STAGES.READY:  # Its update insists on having checked something.
-            self.scaler.unscale_(optimizer)
+    def forgo(self, optimizer: Any, *, backs_off: bool) -> None:
+        state, scale = self.scaler._per_optimizer_states[id(optimizer)], self.scaler._scale
+        if scale is not None:
+            state["found_inf_per_device"] = {scale.device: scale.new_full((), float(backs_off))}
         state["stage"] = _STAGES.STEPPED
 
     def start_afresh(self) -> None:
@@ -77,6 +82,13 @@ class TorchKit(Kit):
             return lambda: None
         remove: Undo = module.register_forward_hook(heard).remove
         return remove
+
+    def require_support(self, model: Any) -> None:
+        if getattr(vars(model).get("_join_config"), "enable", False):
+            raise RuntimeError(
+                "a Guard cannot be used under Join: a rank that has run out of batches would "
+                "take no part in its checks. Give each rank the same number of batches"
+            )
 
     def is_compiled(self, model: Any) -> bool:
         return any(
@@ -176,7 +188,14 @@ class TorchKit(Kit):
         for parameter in parameters:
             _drop(parameter)
         try:
-            with optimizers.register_optimizer_step_pre_hook(hold_back):
+            with contextlib.ExitStack() as undo:
+                undo.enter_context(optimizers.register_optimizer_step_pre_hook(hold_back))
+                # These count calls, and may lie before the point that the replay stops at.
+                for cls in patches.family(torch.optim.lr_scheduler.LRScheduler):
+                    hooks.replace(undo, None, cls, "step", hooks.unless_replaying)
+                if accelerate := sys.modules.get("accelerate"):
+                    cls = accelerate.Accelerator
+                    hooks.replace(undo, None, cls, "_do_sync", hooks.unless_replaying)
                 yield
         finally:
             for parameter, gradient in gradients.values():
@@ -206,13 +225,13 @@ class TorchKit(Kit):
         optimizer._opt_called = True  # Or a scheduler warns that it was called first.
 
     def fingerprint(self, loss: Any) -> Hashable:
-        """The graph's nodes, and which of the tensors that they have saved are bad."""
+        """The graph's nodes, and what is amiss in the tensors that they have saved."""
         waiting, seen, found = [loss.grad_fn], {None}, []
         while waiting:
             if (node := waiting.pop()) not in seen:
                 seen.add(node)
                 waiting += [following for following, _ in node.next_functions]
-                found.append((node.name(), *map(is_bad, _saved_by(node))))
+                found.append((node.name(), *(_amiss(node.name(), x) for x in _saved_by(node))))
         # A compiled function is one node, whatever went wrong inside it.
         return None if any("Compiled" in str(each[0]) for each in found) else hash(tuple(found))
 
@@ -255,6 +274,18 @@ def _saved_by(node: Any) -> Iterator[Any]:
                 for each in saved if isinstance(saved, tuple) else [saved]:
                     if each.unpack_hook is None:  # Unpacking a checkpoint would run the model.
                         yield each.data
+
+
+def _amiss(node: str, tensor: Any) -> Hashable:
+    """A sum of losses saves nothing, so each term must show by itself whether it is the bad one."""
+    if tensor is None or not _HAS_A_DOMAIN.match(node):
+        return is_bad(tensor)
+    return tuple(
+        (s.first_bad is not None, s.num_zero > 0, (s.min or 0) < 0, largest(s) >= 1)[
+            : 2 if _DIVIDES.match(node) else 4 if node.startswith("A") else 3
+        ]
+        for s in scan([tensor]).values()
+    )
 
 
 @functools.cache

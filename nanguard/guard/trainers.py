@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .incident import Incident
-from .keeper import Keeper, PathLike, Settings
+from .keeper import Keeper, PathLike, Settings, Streak
 from .subject import Subject
 
 
@@ -46,6 +46,7 @@ class TrainerGuard:
 
     def _start(self, model: Any, optimizers: Any, scaler: Any) -> Keeper:
         self._abandon()
+        self._streak = Streak()
         subject = Subject(model, optimizers)
         self._keeper = Keeper(subject, self._settings, subject.adapt(scaler))
         return self._keeper
@@ -54,7 +55,7 @@ class TrainerGuard:
         self._abandon()
         if self._keeper is not None:
             self._running = contextlib.ExitStack()
-            self._running.enter_context(self._keeper.guarding(step, function, args))
+            self._running.enter_context(self._keeper.guarding(step, self._streak, function, args))
 
     def _end(self) -> None:
         running, self._running = self._running, None

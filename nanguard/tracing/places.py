@@ -124,7 +124,7 @@ def module_paths(site: Site, model: Any) -> Iterator[tuple[Any, str]]:
     """The modules around the site's, with dotted paths from the model or the outermost module."""
     module = site.module and site.module()
     best: list[tuple[Any, str]] = []
-    for root in roots(site, model):
+    for root in roots(site, model) if module is not model else ():
         named = [(each, str(name)) for name, each in _members(root, *_SUBMODULES)]
         path = next((name for each, name in named if each is module), "")
         if path and (root is model or len(named) > len(best)):

@@ -1,5 +1,6 @@
 """The shapes that training loops take: scalers, accumulation, several optimizers, compilation."""
 
+import accelerate
 import pytest
 import torch
 from torch import nn
@@ -74,7 +75,7 @@ def test_a_bad_loss_under_a_scaler_is_an_incident_at_once(kind, fused):
     step(batch(), shift=-100.0)
     assert_same(state(model, optimizer), before)
     assert [each.finding.op for each in guard.incidents] == ["input", "log"]
-    assert scaler.get_scale() == 32.0
+    assert scaler.get_scale() == (32.0 if kind == "any framework" else 64.0)
 
 
 def test_master_weights_are_guarded_through_the_model():
@@ -142,6 +143,7 @@ def test_a_step_that_the_program_gave_up_does_not_cost_the_next(owner):
 def test_with_several_optimizers_none_is_left_updated(in_turns, warm_up):
     (first, one), (second, two) = start(), start()
     guard = ng.Guard({"g": first, "d": second}, [one, two], on_nonfinite="skip")
+    schedule = torch.optim.lr_scheduler.StepLR(one, 100)
 
     @guard
     def step(x, slope):
@@ -150,6 +152,7 @@ def test_with_several_optimizers_none_is_left_updated(in_turns, warm_up):
             second.requires_grad_(False)
             first(x).backward()
             one.step()
+            schedule.step()
             second.requires_grad_(True)
             second(x, slope=slope).backward()
         else:
@@ -163,6 +166,39 @@ def test_with_several_optimizers_none_is_left_updated(in_turns, warm_up):
     step(batch(), 0.0)
     assert_same(state(first, second, one, two), before)
     assert (guard.incidents[0].finding.op, guard.incidents[0].finding.module) == ("sqrt", "d")
+    assert schedule.last_epoch == (warm_up + 1) * in_turns
+
+
+def test_a_scaler_at_its_floor_steps_neither_of_two_optimizers():
+    (first, one), (second, two), scaler = start(), start(), SCALERS["torch"](0.5)
+
+    @ng.Guard([first, second], [one, two], on_nonfinite="skip")
+    def step(slope):
+        scaler.scale(first(batch()) + second(batch(), slope=slope)).backward()
+        scaler.step(one), scaler.step(two), scaler.update()
+
+    step(1.0)
+    before = state(first, second, one, two)
+    step(0.0)
+    assert_same(state(first, second, one, two), before)
+
+
+def test_the_replay_does_not_shift_the_accumulation_of_accelerate():
+    accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=3)
+    model, optimizer = accelerator.prepare(*start())
+    guard = ng.Guard(model, optimizer, on_nonfinite="skip", max_consecutive=1)
+
+    @guard
+    def step(x):
+        with accelerator.accumulate(model):
+            accelerator.backward(model(x))
+            optimizer.step()
+            optimizer.zero_grad()
+        return accelerator.sync_gradients
+
+    steps = [n for n in range(9) if step(batch(n, NAN if n in (3, 4) else None))]
+    assert (steps, optimizer.state[model.head.bias]["step"]) == ([2, 5, 8], 2)
+    assert guard.incidents[0].finding.phase == "input"
 
 
 def test_an_optimizer_that_the_guard_was_not_given_does_not_step_in_the_replay():

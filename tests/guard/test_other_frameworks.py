@@ -1,6 +1,8 @@
+import flax.nnx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import paddle
 import pytest
 import torch
@@ -125,3 +127,54 @@ def test_a_returned_mask_is_no_incident():
 def test_results_that_cannot_be_checked_are_not_passed_in_silence(result):
     with pytest.warns(RuntimeWarning, match="check"):
         ng.Guard()(lambda: result)()
+
+
+def test_the_state_is_what_came_back_from_the_last_call_however_it_is_nested():
+    @ng.Guard(on_nonfinite="skip")
+    def step(x, y, weights, bias, key):
+        loss = jnp.log(x * y * weights + bias).sum()
+        return ((weights - loss, bias - loss), loss), jax.random.split(key)[0]
+
+    ones = jnp.ones(2)
+    (state, _), key = step(ones, ones, 2 * ones, jnp.zeros(()), jax.random.key(0))
+    (same, loss), next_key = step(-9 * ones, ones, *state, key)
+    assert (same[0] is state[0], same[1] is state[1], bool(jnp.isnan(loss))) == (True,) * 3
+    assert next_key != key
+
+
+def test_at_a_first_call_a_state_that_could_be_either_argument_is_not_guessed():
+    step = ng.Guard(on_nonfinite="skip")(lambda x, weights: weights - jnp.log(x))
+    with pytest.raises(ng.NonFiniteError, match="not clear"):
+        step(-jnp.ones(2), jnp.ones(2))
+
+
+@pytest.mark.filterwarnings("ignore:.*encountered in")
+def test_state_that_is_updated_in_place_is_put_back_or_else_raised():
+    weights = np.ones(2)
+    ng.Guard(on_nonfinite="skip")(lambda w: np.subtract(w, np.log(-w), out=w).sum())(weights)
+    assert weights.tolist() == [1, 1]
+
+    def step(layer):
+        layer.kernel[...] *= jnp.nan
+        return layer.kernel[...].sum()
+
+    with pytest.raises(ng.NonFiniteError, match=r"'layer\.kernel.* is bad already"):
+        ng.Guard(on_nonfinite="skip")(step)(flax.nnx.Linear(1, 1, rngs=flax.nnx.Rngs(0)))
+
+
+def test_an_inf_that_was_put_in_the_results_on_purpose_is_no_incident():
+    guard, calls = ng.Guard(), []
+    plateau = optax.contrib.reduce_on_plateau().init(jnp.ones(2))
+    assert not ng.all_finite(guard(lambda state: state)(plateau))
+
+    @guard
+    def ruled_out(x):
+        calls.append(None)
+        return x.masked_fill(x > 1, -INF)
+
+    ruled_out(torch.arange(3.0)), ruled_out(torch.arange(3.0))
+    assert len(calls) == 3
+    assert ng.audit(lambda x: x.masked_fill(x > 1, -INF), [torch.arange(3.0)]).ok
+    for step, x in (torch.log, torch.arange(3.0)), (torch.clone, torch.tensor([1.0, -INF])):
+        with pytest.raises(ng.NonFiniteError):
+            ng.Guard()(step)(x)

@@ -233,7 +233,7 @@ def test_weights_that_were_bad_already_are_not_skipped_over():
     model, optimizer = start()
     step = ng.Guard(model, optimizer, on_nonfinite="skip")(plain_step(model, optimizer))
     model.head.bias.data[0] = NAN
-    with pytest.raises(ng.NonFiniteError, match=r"'head\.bias' was bad before this step"):
+    with pytest.raises(ng.NonFiniteError, match=r"'head\.bias' is bad already"):
         step(batch())
 
 
@@ -305,7 +305,7 @@ def test_a_bad_option_is_refused_at_once(options, says):
         ng.Guard(**options)
 
 
-def test_buffers_are_put_back_when_the_program_itself_raises_on_the_nan():
+def test_when_the_program_itself_raises_on_the_nan_it_is_explained_and_undone():
     model, optimizer = start()
     before = state(model)
 
@@ -314,6 +314,37 @@ def test_buffers_are_put_back_when_the_program_itself_raises_on_the_nan():
         model(x).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0, error_if_nonfinite=True)
 
-    with pytest.raises(RuntimeError, match="non-finite"):
+    with pytest.raises(RuntimeError, match="non-finite") as caught:
         step(batch(bad=NAN))
+    assert "the argument 'x' has 1 NaN" in caught.value.__notes__[0]
     assert_same(state(model), before)
+
+
+def test_terms_of_one_sum_are_told_apart():
+    model, optimizer = start()
+    guard = ng.Guard(model, optimizer, on_nonfinite="skip")
+
+    @guard
+    def step(label=0, shift=1.0, count=1.0):
+        y = model(batch()).expand(1, 2)
+        first = nn.functional.cross_entropy(y, torch.tensor([label]))
+        second = (y * y + shift).log().mean()
+        third = y.sum() * count / torch.tensor(count)
+        (first + second + third).backward()
+        optimizer.step()
+
+    for poison in [{"label": -100}, {"shift": -99.0}, {"count": 0.0}] * 2:
+        step(**poison)
+    found = [(each.finding.op, each.count) for each in guard.incidents]
+    assert found == [(op, n) for n in (1, 2) for op in ("nll_loss_forward", "log", "div")]
+
+
+def test_each_function_has_its_own_count_of_skips():
+    (first, one), (second, two) = start(), start()
+    guard = ng.Guard([first, second], [one, two], on_nonfinite="skip", max_consecutive=3)
+    good, inner = guard(plain_step(first, one)), plain_step(second, two)
+    bad, look = guard(lambda: inner(batch(bad=NAN))), guard(lambda x: first(x))
+    for number in range(10):
+        good(batch()), look(batch(bad=NAN if number % 2 else None))
+    with pytest.raises(ng.NonFiniteError, match="max_consecutive"):
+        [(good(batch()), bad()) for _ in range(4)]

@@ -4,6 +4,7 @@ import logging
 import lightning
 import pytest
 import torch
+import torchmetrics
 import transformers
 from torch.utils.data import DataLoader
 
@@ -19,10 +20,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:::torch")
 class Module(lightning.LightningModule):
     def __init__(self):
         super().__init__()
-        self.net = start()[0]
+        self.net, self.seen = start()[0], torchmetrics.SumMetric()
 
     def training_step(self, batch, batch_idx):
         loss = self.net(batch[0], slope=batch[1])
+        self.seen.update(1.0)
         self.log("calls", 1.0, on_epoch=True, on_step=False, reduce_fx="sum", batch_size=1)
         return {"loss": loss}
 
@@ -36,6 +38,7 @@ class Manual(Module):
         self.other, self.automatic_optimization = start()[0], False
 
     def training_step(self, batch):
+        self.seen.update(1.0)
         self.log("calls", 1.0, on_epoch=True, on_step=False, reduce_fx="sum", batch_size=1)
         for net, optimizer in zip((self.other, self.net), self.optimizers(), strict=True):
             with self.toggled_optimizer(optimizer):
@@ -89,6 +92,8 @@ def test_lightning_skips_and_explains(kind, options):
     assert_same(states.seen[2], states.seen[3])
     assert is_finite(module)
     assert trainer.callback_metrics["calls"] == 6
+    assert trainer.global_step == fit(kind(), [], **options()).global_step
+    assert module.seen.compute() == 6
     assert copy.deepcopy(guard).incidents == []
 
 

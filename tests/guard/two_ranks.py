@@ -78,4 +78,7 @@ for wrap in WRAPS:
     agreed(audit.to_json())
     assert (audit[0].batches, audit[0].ranks, audit[0].finding.rank) == (6, {1: {1: [1]}}, 1)
     assert audit[0].metrics["x"] == pytest.approx(2 / 5)
+model = start("ddp")
+with pytest.raises(RuntimeError, match="under Join"), model.join():
+    ng.Guard(model, torch.optim.SGD(model.parameters()))(lambda: None)()
 dist.destroy_process_group()
