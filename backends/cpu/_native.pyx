@@ -7,11 +7,16 @@ from libc.stdlib cimport calloc, free, getenv
 from libc.string cimport memcpy, memset, strcmp
 
 
+cdef extern from "Python.h":
+    # Declared with no `except`, so that a handler's exception stays set while the core unwinds.
+    int PyErr_CheckSignals()
+
+
 cdef extern from "core.h" nogil:
     enum:
         NG_F16, NG_BF16, NG_F32, NG_F64, NG_LONG_DOUBLE, NG_BYTE
         NG_I16, NG_U16, NG_I32, NG_U32, NG_I64, NG_U64
-        NG_MAX_AXES
+        NG_MAX_AXES, NG_OUT_OF_MEMORY
 
     ctypedef struct ng_loops:
         const char *name
@@ -43,11 +48,13 @@ cdef extern from "core.h" nogil:
     ctypedef struct ng_settings:
         const ng_loops *loops
         int threads
+        int (*interrupted)() noexcept nogil
 
     const ng_loops *ng_supported_loops(int index)
-    bint ng_find(const ng_settings *, ng_job *, int64_t count)
+    # -1 is NG_INTERRUPTED.
+    int ng_find(const ng_settings *, ng_job *, int64_t count) except -1
+    int ng_stats(const ng_settings *, ng_job *, int64_t count, ng_tally *) except -1
     bint ng_unscale(const ng_settings *, ng_job *, int64_t count)
-    bint ng_stats(const ng_settings *, ng_job *, int64_t count, ng_tally *)
     bint ng_has_openmp()
     int ng_thread_limit(const ng_settings *)
     int64_t ng_parallel_regions()
@@ -77,6 +84,11 @@ cdef dict TYPES = {
 }
 
 
+cdef int signal_handler_raised() noexcept nogil:
+    with gil:
+        return PyErr_CheckSignals() != 0
+
+
 def instruction_sets():
     """Those that this processor runs, best first."""
     names = []
@@ -90,7 +102,7 @@ def has_openmp():
 
 
 def parallel_regions():
-    """How many calls have used more than one thread."""
+    """How many times a team of threads has been started."""
     return ng_parallel_regions()
 
 
@@ -169,6 +181,7 @@ cdef class Engine:
     def __cinit__(self, int instruction_set, int threads, dict formats, dict dtypes):
         self.settings.loops = ng_supported_loops(instruction_set)
         self.settings.threads = threads
+        self.settings.interrupted = signal_handler_raised
         self.formats = formats
         self.dtypes = dtypes
 
@@ -185,12 +198,12 @@ cdef class Engine:
     def stats(self, buffers):
         """The fields of a Tally, for each buffer."""
         cdef Jobs work = Jobs(buffers, self.formats)
-        cdef bint done
+        cdef int status
         cdef Py_ssize_t i
         cdef ng_tally *tally
         with nogil:
-            done = ng_stats(&self.settings, work.jobs, work.count, work.tallies)
-        if not done:
+            status = ng_stats(&self.settings, work.jobs, work.count, work.tallies)
+        if status == NG_OUT_OF_MEMORY:
             raise MemoryError
         results = []
         for i in range(work.count):

@@ -53,16 +53,21 @@ typedef struct {
     double mean;
 } ng_tally;
 
-/* `threads` is the most to use, or 0 to follow OpenMP. */
 typedef struct {
     const ng_loops *loops;
-    int threads;
+    int threads; /* the most to use, or 0 to follow OpenMP */
+    /* Asked now and then during a long read, on the calling thread and outside any team. */
+    int (*interrupted)(void);
 } ng_settings;
 
-bool ng_find(const ng_settings *settings, ng_job *jobs, int64_t count);
+enum { NG_INTERRUPTED = -1, NG_OUT_OF_MEMORY = -2 };
+
+/* Returns whether a value is non-finite, or NG_INTERRUPTED. */
+int ng_find(const ng_settings *settings, ng_job *jobs, int64_t count);
+/* Never interrupted: nobody could tell which values had been scaled. */
 bool ng_unscale(const ng_settings *settings, ng_job *jobs, int64_t count);
-/* Returns false if it is out of memory. */
-bool ng_stats(const ng_settings *settings, ng_job *jobs, int64_t count, ng_tally *tallies);
+/* Returns 0, NG_INTERRUPTED or NG_OUT_OF_MEMORY. */
+int ng_stats(const ng_settings *settings, ng_job *jobs, int64_t count, ng_tally *tallies);
 
 bool ng_has_openmp(void);
 int ng_thread_limit(const ng_settings *settings);

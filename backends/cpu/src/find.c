@@ -46,7 +46,7 @@ static bool find_in_task(const ng_task *task) {
     return false;
 }
 
-bool ng_find(const ng_settings *settings, ng_job *jobs, int64_t count) {
-    ng_operation operation = {.work = find_in_task, .stop_at_true = true};
+int ng_find(const ng_settings *settings, ng_job *jobs, int64_t count) {
+    ng_operation operation = {.work = find_in_task, .stop_at_true = true, .interruptible = true};
     return ng_run(settings, operation, jobs, count, ng_plan(jobs, count));
 }

@@ -6,7 +6,9 @@
 /* A shorter row costs less to copy than to start the loops on. */
 enum { SHORTEST_DIRECT_ROW = 2048 };
 
-enum { SMALLEST_CHUNK = 128 << 10, USUAL_CHUNK = 4 << 20, FEWEST_CHUNKS = 32, MOST_CHUNKS = 4096 };
+/* An interrupt waits for the end of a chunk, so chunks grow only beyond 4 TiB, and then only to
+ * bound the memory that stats needs. */
+enum { SMALLEST_CHUNK = 128 << 10, USUAL_CHUNK = 4 << 20, FEWEST_CHUNKS = 32, MOST_CHUNKS = 1 << 20 };
 
 /* Depends on the tensor alone, so that sums do not depend on the number of threads. */
 static int64_t chunk_elements(int64_t count, int size) {

@@ -158,15 +158,16 @@ static ng_tally combine(const ng_job *job, const ng_tally *part, const ng_tally 
     return all;
 }
 
-bool ng_stats(const ng_settings *settings, ng_job *jobs, int64_t count, ng_tally *tallies) {
+int ng_stats(const ng_settings *settings, ng_job *jobs, int64_t count, ng_tally *tallies) {
     int64_t tasks = ng_plan(jobs, count);
     ng_tally *parts = malloc((tasks + 1) * sizeof *parts);
-    if (!parts) return false;
-    ng_run(settings, (ng_operation){.work = count_task, .results = parts}, jobs, count, tasks);
-    for (int64_t i = 0; i < count; i++) {
+    if (!parts) return NG_OUT_OF_MEMORY;
+    ng_operation operation = {.work = count_task, .interruptible = true, .results = parts};
+    int status = ng_run(settings, operation, jobs, count, tasks);
+    for (int64_t i = 0; i < count && status != NG_INTERRUPTED; i++) {
         int64_t end = i + 1 < count ? jobs[i + 1].first_task : tasks;
         tallies[i] = combine(&jobs[i], parts + jobs[i].first_task, parts + end);
     }
     free(parts);
-    return true;
+    return status;
 }

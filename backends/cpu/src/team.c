@@ -38,15 +38,27 @@ typedef struct {
     const ng_job *jobs, *end;
     int64_t tasks;
     _Atomic int64_t next, bytes_done;
-    _Atomic bool found;
+    _Atomic bool found, leg_is_over;
 } queue;
 
-/* Takes tasks until none is left, and returns the bytes that this thread got through. */
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + time.tv_nsec * 1e-9;
+}
+
+/* A long read runs in legs, and asks between them whether to stop. Signal handlers run then, and
+ * may fork or use OpenMP, so the team must have ended. A short read never looks at the clock. */
+static const double SECONDS_PER_LEG = 0.1;
+enum { BYTES_PER_LOOK_AT_CLOCK = 4 << 20 };
+
+/* Takes tasks until the leg ends, and returns the bytes that this thread got through. */
 static int64_t drain(queue *shared) {
     uint64_t mode = swap_float_mode(DEFAULT_FLOAT_MODE);
     const ng_job *job = shared->jobs;
-    int64_t bytes = 0;
-    while (!(shared->operation.stop_at_true && shared->found)) {
+    int64_t bytes = 0, next_look = shared->operation.interruptible ? BYTES_PER_LOOK_AT_CLOCK : INT64_MAX;
+    double deadline = 0;
+    while (!shared->leg_is_over && !(shared->operation.stop_at_true && shared->found)) {
         int64_t number = shared->next++;
         if (number >= shared->tasks) break;
         while (job + 1 < shared->end && job[1].first_task <= number) job++;
@@ -55,6 +67,10 @@ static int64_t drain(queue *shared) {
                         shared->operation.results};
         if (shared->operation.work(&task)) shared->found = true;
         bytes += task.count * ng_element_size(job->from);
+        if (bytes < next_look) continue;
+        next_look = bytes + BYTES_PER_LOOK_AT_CLOCK;
+        if (!deadline) deadline = now() + SECONDS_PER_LEG;
+        else if (now() > deadline) shared->leg_is_over = true;
     }
     swap_float_mode(mode);
     return bytes;
@@ -81,15 +97,10 @@ static const double PAUSE_PER_LOSS = 20, LONGEST_PAUSE = 1.0, ASSUMED_BYTES_PER_
 static atomic_flag team_in_use = ATOMIC_FLAG_INIT;
 static double serial_until;
 
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec + time.tv_nsec * 1e-9;
-}
-
 static void drain_as_team(queue *shared, int threads) {
     double start = now(), own_seconds = 0;
     int64_t own_bytes = 0;
+    shared->bytes_done = 0;
     regions++;
 #pragma omp parallel num_threads(threads)
     {
@@ -144,9 +155,13 @@ void ng_release_threads(void) {}
 
 #endif
 
-bool ng_run(const ng_settings *settings, ng_operation operation, const ng_job *jobs, int64_t count,
-            int64_t tasks) {
-    queue shared = {settings->loops, operation, jobs, jobs + count, tasks, 0, 0, false};
-    if (!try_team(settings, &shared)) drain(&shared);
-    return shared.found;
+int ng_run(const ng_settings *settings, ng_operation operation, const ng_job *jobs, int64_t count,
+           int64_t tasks) {
+    queue shared = {settings->loops, operation, jobs, jobs + count, tasks, 0, 0, false, false};
+    for (;;) {
+        if (!try_team(settings, &shared)) drain(&shared);
+        if (!shared.leg_is_over) return shared.found;
+        if (settings->interrupted()) return NG_INTERRUPTED;
+        shared.leg_is_over = false;
+    }
 }

@@ -14,12 +14,12 @@ typedef struct {
 
 typedef struct {
     bool (*work)(const ng_task *task);
-    bool stop_at_true;
+    bool stop_at_true, interruptible;
     void *results;
 } ng_operation;
 
-/* Returns whether any task returned true. */
-bool ng_run(const ng_settings *settings, ng_operation operation, const ng_job *jobs, int64_t count,
-            int64_t tasks);
+/* Returns whether any task returned true, or NG_INTERRUPTED. */
+int ng_run(const ng_settings *settings, ng_operation operation, const ng_job *jobs, int64_t count,
+           int64_t tasks);
 
 #endif
