@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 from unittest import SkipTest
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -106,8 +107,7 @@ def every_float8_pattern(subject: Subject) -> None:
 @_case
 def sums_neither_stall_nor_overflow(subject: Subject) -> None:
     for dtype in subject.dtypes(_COMMON):
-        largest = (np.array(np.inf, dtype).view(f"u{dtype.itemsize}") - 1).view(dtype)
-        huge = np.full(50_000, largest, dtype)
+        huge = np.full(50_000, ml_dtypes.finfo(dtype).max, dtype)
         huge[::7] /= dtype.type(2)
         for values in (huge, (1 + _normal(300_000, np.dtype(float)) / 8).astype(dtype)):
             subject.check_reading(subject.put(values), values, f"values up to {values.max()}")
@@ -127,9 +127,7 @@ def an_overflow_made_by_unscaling_is_found(subject: Subject) -> None:
         raise SkipTest("the backend has neither from_host nor unscale")
     for dtype in subject.dtypes(_COMMON):
         values = np.ones(20_000, dtype)
-        values.view(f"u{dtype.itemsize}")[777] = (
-            np.array(np.inf, dtype).view(f"u{dtype.itemsize}") - 1
-        )
+        values[777] = ml_dtypes.finfo(dtype).max
         subject.check(values, "the largest finite value", 0.5)
 
 

@@ -1,5 +1,6 @@
 """Every vector path that this machine runs, and the oracle itself, against NumPy in float64."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -146,8 +147,7 @@ def test_unscale_takes_any_layout(array, scale):
 
 @pytest.mark.parametrize("name", [*COMMON, "complex64", "complex128"])
 def test_the_mean_of_the_largest_values_does_not_overflow(name):
-    dtype = FORMATS[name].real.dtype
-    largest = (np.array(INF, dtype).view(f"u{dtype.itemsize}") - 1).view(dtype)
+    largest = ml_dtypes.finfo(FORMATS[name].real.dtype).max
     array = np.full(100_000, largest, FORMATS[name].dtype)
     assert finite(array)
     assert ng.stats(array).mean == pytest.approx(float(largest), rel=1e-5)
