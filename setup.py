@@ -1,6 +1,7 @@
 """Builds the CPU backend with the best that the compiler offers."""
 
 import os
+import shlex
 import sys
 import tempfile
 from pathlib import Path
@@ -47,12 +48,16 @@ class BuildExt(build_ext):  # type: ignore[misc]
         super().build_extensions()
 
     def builds(self, program: str, compile_flags: list[str], link_flags: list[str]) -> bool:
+        # setuptools gives the user's flags to the linker only when it makes a shared library.
+        own = shlex.split(" ".join(os.environ.get(name, "") for name in ("CFLAGS", "LDFLAGS")))
         with tempfile.TemporaryDirectory() as folder:
             source = Path(folder, "probe.c")
             source.write_text(program)
             try:
                 objects = self.compiler.compile([str(source)], folder, extra_postargs=compile_flags)
-                self.compiler.link_executable(objects, "probe", folder, extra_postargs=link_flags)
+                self.compiler.link_executable(
+                    objects, "probe", folder, extra_postargs=own + link_flags
+                )
             except (CCompilerError, ExecError, PlatformError):
                 return False
         return True
@@ -66,8 +71,13 @@ native = Extension(
     "nanguard_backends.cpu._native",
     sources=["backends/cpu/_native.pyx", *sorted(map(str, Path("backends/cpu/src").glob("*.c")))],
     include_dirs=["backends/cpu/src"],
-    # After the user's CFLAGS: fast-math would compile the NaN tests away.
-    extra_compile_args=["-O3", "-fno-fast-math", "-fno-math-errno", "-ffp-contract=off"],
+    extra_compile_args=[
+        "-O3",
+        "-fno-fast-math",  # After the user's CFLAGS: fast-math would compile the NaN tests away.
+        "-fno-math-errno",
+        "-ffp-contract=off",
+        "-fvisibility=hidden",  # openmp.py may put the module's symbols in the global scope.
+    ],
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
     py_limited_api=True,
 )

@@ -1,0 +1,78 @@
+"""Every vector path on arrays that touch a page which faults on any access."""
+
+import ctypes
+import functools
+import mmap
+import os
+
+import numpy as np
+import pytest
+
+import nanguard as ng
+from nanguard import registry, testing
+from nanguard.formats import FORMATS
+from nanguard_backends.cpu import CpuBackend, _native
+from support import assert_same_values, assert_stats, unscaled, values
+from support.arrays import EVERY
+
+LIBC = ctypes.CDLL(None)
+LIBC.mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+LIBC.write.argtypes = ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t
+PAGE, PROT_NONE = mmap.PAGESIZE, 0
+
+
+def guarded(array, edge):
+    """A copy whose ``edge``, "start" or "end", is next to a guard page."""
+    room = -(-array.nbytes // PAGE) * PAGE
+    memory = np.frombuffer(mmap.mmap(-1, room + 2 * PAGE), np.uint8)
+    for guard in (0, PAGE + room):
+        assert LIBC.mprotect(memory.ctypes.data + guard, PAGE, PROT_NONE) == 0
+    offset = PAGE if edge == "start" else PAGE + room - array.nbytes
+    copy = np.ndarray(array.shape, array.dtype, memory, offset)
+    copy[...] = array
+    return copy
+
+
+@pytest.fixture(scope="module", params=_native.instruction_sets())
+def backend(request):
+    chosen = CpuBackend(request.param, 2)
+    with registry.using(chosen):
+        yield chosen
+
+
+@pytest.fixture(params=["start", "end"])
+def put(request):
+    return functools.partial(guarded, edge=request.param)
+
+
+@pytest.mark.parametrize(("edge", "inside", "outside"), [("start", 0, -1), ("end", 19, 20)])
+def test_the_byte_beyond_the_edge_cannot_be_read(edge, inside, outside):
+    array = guarded(np.ones(5, np.float32), edge)
+    reader, writer = os.pipe()  # The kernel answers a bad address with an error, not a signal.
+    written = [LIBC.write(writer, array.ctypes.data + at, 1) for at in (inside, outside)]
+    os.close(reader)
+    os.close(writer)
+    assert written == [1, -1]
+
+
+@pytest.mark.parametrize("case", testing.CASES)
+def test_conformance(backend, put, case):
+    testing.check_backend(backend, case, from_numpy=put)
+
+
+@pytest.mark.parametrize("name", [*EVERY, np.dtype(np.longdouble).name])
+@pytest.mark.usefixtures("backend")
+def test_sources_and_targets_of_every_tail_length(put, name):
+    dtype = FORMATS[name].dtype
+    # The last two are where the loops start to read four streams, and to use threads.
+    sizes = [*range(dtype.itemsize, 300, dtype.itemsize), 8192 + 48, 131_072 + 48, 1 << 20]
+    for size in sizes:
+        plain = values(size // dtype.itemsize, dtype=dtype)
+        for step in (1, -1, 2) if size > 240 else (1,):
+            source, expected = put(plain)[::step], plain[::step]
+            assert ng.all_finite([source])
+            assert_stats(ng.stats(source), expected)
+            for wanted in (unscaled(expected, 3.0), unscaled(expected, 3.0, np.float32)):
+                target = put(np.zeros_like(wanted))
+                assert not ng.unscale(source, 3.0, out=target)[1]
+                assert_same_values(target, wanted)
