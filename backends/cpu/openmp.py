@@ -23,6 +23,9 @@ def prepare() -> None:
             ctypes.CDLL("libgomp.so.1", mode=os.RTLD_GLOBAL)
     from . import _native
 
+    if sys.platform == "linux":
+        # Where the system has no libgomp, the private copy becomes the one that torch will find.
+        ctypes.CDLL(_native.__file__, mode=os.RTLD_GLOBAL | os.RTLD_NOLOAD)
     if _is_forked_child():
         _native.stay_serial()
     if hasattr(os, "register_at_fork"):

@@ -92,7 +92,7 @@ enum { LEAST_PARALLEL_BYTES = 1 << 20, LEAST_BYTES_PER_THREAD = 256 << 10 };
  * stay serial for a multiple of the loss, which bounds the share of time lost. */
 static const double PAUSE_PER_LOSS = 20, LONGEST_PAUSE = 1.0, ASSUMED_BYTES_PER_SECOND = 10e9;
 
-/* One caller at a time gets a team, or each Python thread would start a full set of its own.
+/* One caller at a time gets a team, or the teams of several Python threads would compete.
  * The flag also guards `serial_until`. */
 static atomic_flag team_in_use = ATOMIC_FLAG_INIT;
 static double serial_until;
