@@ -24,7 +24,8 @@ Step = Callable[[], object]
 def load_torch() -> Step:
     import torch
 
-    return torch.ones(1 << 21).neg_
+    tensor = torch.ones(1 << 21)
+    return lambda: tensor.neg_()
 
 
 def load_nanguard() -> Step:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 from unittest import SkipTest
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -35,6 +34,11 @@ def _case(function: Callable[[Subject], None]) -> Callable[[Subject], None]:
 
 def _normal(shape: int | tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     return np.asarray(np.random.default_rng(0).standard_normal(shape)).astype(dtype)
+
+
+def _largest(dtype: np.dtype[Any]) -> Any:
+    # Not from a 0-d array, which NumPy 1 would widen in the subtraction.
+    return (np.array([np.inf], dtype).view(f"u{dtype.itemsize}") - 1).view(dtype)[0]
 
 
 @_case
@@ -107,7 +111,7 @@ def every_float8_pattern(subject: Subject) -> None:
 @_case
 def sums_neither_stall_nor_overflow(subject: Subject) -> None:
     for dtype in subject.dtypes(_COMMON):
-        huge = np.full(50_000, ml_dtypes.finfo(dtype).max, dtype)
+        huge = np.full(50_000, _largest(dtype), dtype)
         huge[::7] /= dtype.type(2)
         for values in (huge, (1 + _normal(300_000, np.dtype(float)) / 8).astype(dtype)):
             subject.check_reading(subject.put(values), values, f"values up to {values.max()}")
@@ -127,7 +131,7 @@ def an_overflow_made_by_unscaling_is_found(subject: Subject) -> None:
         raise SkipTest("the backend has neither from_host nor unscale")
     for dtype in subject.dtypes(_COMMON):
         values = np.ones(20_000, dtype)
-        values[777] = ml_dtypes.finfo(dtype).max
+        values[777] = _largest(dtype)
         subject.check(values, "the largest finite value", 0.5)
 
 
