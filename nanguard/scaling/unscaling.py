@@ -16,6 +16,11 @@ from ..protocol import Buffer, Verdict
 from .arguments import read_dtype, read_scale, result_format, scale_value
 from .overlap import distinct
 
+_INTERRUPTED = (
+    "nanguard was interrupted while unscaling. Some or all of the results may have been written, "
+    "so discard them: a second unscale_ would divide those twice."
+)
+
 
 def unscale_(x: Any, scale: Any) -> Verdict:
     """Multiply ``x`` by ``1 / scale`` in place. Return whether any result is NaN or Inf.
@@ -101,10 +106,14 @@ class _Batch:
             scale = scale_value(scale)
             for name, source, _ in jobs:
                 result_format(name, source.format, None, scale)
-        found = dispatch.unscale(jobs, scale)
-        if any(destination.must_wait for destination in self._destinations):
-            found = bool(found)
-        results = [destination.finish() for destination in self._destinations]
+        try:
+            found = dispatch.unscale(jobs, scale)
+            if any(destination.must_wait for destination in self._destinations):
+                found = bool(found)
+            results = [destination.finish() for destination in self._destinations]
+        except (KeyboardInterrupt, SystemExit) as interrupt:
+            interrupt.add_note(_INTERRUPTED)
+            raise
         if any(destination.partly_hidden for destination in self._destinations) and found:
             found = not all_finite(results)
         return results, found

@@ -5,6 +5,9 @@ import textwrap
 import numpy as np
 import pytest
 
+import nanguard as ng
+from nanguard import registry
+from nanguard_backends.reference import ReferenceBackend
 from support import run_python
 
 PRELUDE = """
@@ -112,3 +115,15 @@ def test_unscaling_is_finished_before_the_interrupt_is_raised():
             print(*(bool((array == 2).all()) for array in arrays))
     """
     assert run(code, NANGUARD_THREADS="1") == ["True"] * 4
+
+
+def test_an_interrupt_between_tensors_says_that_some_are_unscaled():
+    class Interrupted(ReferenceBackend):
+        def unscale(self, sources, targets, scale):
+            super().unscale(sources[:1], targets[:1], scale)
+            raise KeyboardInterrupt
+
+    arrays = [np.full(1, 8.0), np.full(1, 8.0)]
+    with registry.using(Interrupted()), pytest.raises(KeyboardInterrupt, match="discard them"):
+        ng.unscale_(arrays, 4.0)
+    assert sorted(array.item() for array in arrays) == [2, 8]
