@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from . import forks
 from .errors import BackendError, warn
 from .protocol import PROTOCOL, Backend, defines
 
@@ -33,7 +34,8 @@ class Entry:
         # No lock, which a fork could inherit held. Two threads at worst each make an instance.
         if self.backend is None and self.problem is None:
             try:
-                self.backend = _validated(self.make(), self.name)
+                with forks.held_off():
+                    self.backend = _validated(self.make(), self.name)
                 self.device = self.backend.device
             except (Exception, SystemExit) as error:
                 if self.built_in and isinstance(error, BackendError):
@@ -102,6 +104,7 @@ def register_backend(backend: Backend | type[Backend]) -> None:
 
 
 @functools.cache
+@forks.held_off()
 def entries() -> list[Entry]:
     """With the installed plugins, which are listed here and not yet imported."""
     from importlib import metadata

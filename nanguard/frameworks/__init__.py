@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 
+from .. import forks
 from .base import Adapter
 
 _FRAMEWORKS = ("numpy", "torch", "jax", "paddle", "pandas", "transformers")
@@ -23,6 +24,7 @@ def awake() -> Iterator[Adapter]:
 
 
 @functools.cache
+@forks.held_off()
 def _adapter(name: str) -> Adapter:
     adapter: Adapter = importlib.import_module(f"{__name__}.{name}").ADAPTER
     return adapter

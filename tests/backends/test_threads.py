@@ -110,3 +110,24 @@ def test_more_than_2_to_the_31_elements():
     assert (stats.first_bad, stats.num_zero) == ((array.size - 3,), array.size - 1)
     assert ng.unscale_(array[1 :: 1 << 20], 2.0) is False
     assert ng.unscale_(array[-3 :: -(1 << 20)], 2.0) is True
+
+
+@pytest.mark.parametrize("module", ["frameworks/torch.py", "cpu/__init__.py"])
+def test_a_fork_during_another_threads_first_call_does_not_hang(module):
+    run_python(f"""
+        import os, signal, sys, threading, time, torch, nanguard as ng
+        importing = threading.Event()
+
+        def linger(event, arguments):
+            if event == "exec" and getattr(arguments[0], "co_filename", "").endswith({module!r}):
+                importing.set()
+                time.sleep(0.5)
+
+        sys.addaudithook(linger)
+        threading.Thread(target=ng.stats, args=[torch.ones(3)]).start()
+        assert importing.wait(60)
+        if not (pid := os.fork()):
+            signal.alarm(20)
+            os._exit(ng.stats(torch.ones(3)).num_nan)
+        assert os.waitpid(pid, 0)[1] == 0
+    """)
