@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, overload
 
-from . import checkpoints, distributed, frameworks, nest, registry
+from . import distributed, frameworks, nest, registry
 from .errors import NonFiniteError
 from .measure import any_nonfinite, measure
 from .protocol import Stats
@@ -118,6 +118,8 @@ def _scan(x: Any, survey: Survey) -> Report:
     if _is_path(x):
         x = [x]
     if isinstance(x, (list, tuple, set, frozenset)) and all(map(_is_path, x)):
+        from . import checkpoints
+
         paths = list(x) if isinstance(x, (list, tuple)) else sorted(x, key=os.fspath)
         survey.add_files(checkpoints.find(paths))
     else:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -37,6 +39,13 @@ class Format:
 
     def __repr__(self) -> str:
         return f"<format {self.name}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _named, (self.name,)
+
+
+def _named(name: str) -> Format:
+    return FORMATS[name]
 
 
 _FLOAT_MASKS = {
@@ -102,3 +111,25 @@ BY_DTYPE = {fmt.dtype: fmt for fmt in FORMATS.values() if fmt.dtype.names is Non
 FLOAT32 = FORMATS["float32"]
 FLOAT16_OVERFLOW = 65520.0
 """The least magnitude that rounds to Inf. The largest float16 is 65504."""
+
+
+class Range(NamedTuple):
+    """What a cast to a float format, rounding to nearest even, keeps."""
+
+    largest: float
+    overflow: float
+    """The least magnitude that rounds to beyond the largest."""
+    underflow: float
+    """The greatest magnitude that rounds to zero: half the smallest subnormal."""
+    epsilon: float
+
+
+@functools.cache
+def range_of(fmt: Format) -> Range:
+    info: Any = ml_dtypes.finfo(fmt.real.dtype)  # type: ignore[no-untyped-call]
+    largest, epsilon = float(info.max), float(info.eps)
+    step = math.ldexp(epsilon, math.frexp(largest)[1] - 1)
+    halfway = largest + step / 2
+    # A tie goes to the even neighbour, which in float8_e4m3fn is the largest value itself.
+    overflow = halfway if largest / step % 2 else math.nextafter(halfway, math.inf)
+    return Range(largest, overflow, float(info.smallest_subnormal) / 2, epsilon)

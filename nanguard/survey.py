@@ -3,20 +3,32 @@
 from __future__ import annotations
 
 import fnmatch
+import functools
 import re
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from . import deliberate
-from .checkpoints import Listing, Progress, read
 from .errors import UnreadableError
+from .formats import Format
 from .frameworks.base import Role
 from .measure import Measurement, Nearby, any_nonfinite, measure
 from .nest import Leaf, join
 from .protocol import Stats
 from .report import Report
+from .report.fitting import Fit, Losses
+from .report.series import Checkpoint, judge
 from .report.summary import MOST_NEARBY
 from .views import Shard, View
+
+if TYPE_CHECKING:
+    from .checkpoints import Listing, Progress, WeightFile
+    from .checkpoints.scanning import Result
+
+    Spread = Callable[
+        [Callable[[WeightFile], list[Result]], Sequence[WeightFile]], Iterable[list[Result]]
+    ]
+    """Like ``map``, and in the same order, but perhaps on other machines."""
 
 Skip = str | Iterable[str]
 UNNAMED = "tensor"
@@ -39,6 +51,26 @@ def skipper(skip: Skip) -> Callable[[str], object] | None:
     ).match
 
 
+def _full_name(label: str, inner: str, labelled: bool) -> str:
+    return f"{label}:{inner}" if labelled and inner else inner or label
+
+
+def _scan_file(
+    matches: Callable[[str], object] | None,
+    labelled: bool,
+    fits: Format | None,
+    progress: Progress | None,
+    file: WeightFile,
+) -> list[Result]:
+    from .checkpoints import scanning
+
+    def skips(inner: str) -> object:
+        name = _full_name(file.label, inner, labelled)
+        return matches is not None and (matches(name) or (inner and matches(inner)))
+
+    return scanning.scan(file, skips, fits, progress)
+
+
 class _Waiting(NamedTuple):
     name: str
     view: View
@@ -59,6 +91,8 @@ class Survey:
         self._notes: dict[str, str] = {}
         self._nearby: dict[str, Nearby] = {}
         self._repeats: dict[str, int] = {}
+        self._checkpoints: list[Checkpoint] = []
+        self._fit: Fit | None = None
 
     def add_leaves(self, leaves: Iterable[Leaf], prefix: str = "", *, lenient: bool) -> None:
         """With ``lenient``, what cannot be read is listed instead of raised."""
@@ -79,31 +113,67 @@ class Survey:
                     raise UnreadableError(
                         reason if leaf.name else error.reason, name
                     ) from error.__cause__
-                self._unread[self._unique(name)] = error.reason
+                self._add_unread(name, error.reason)
             if leaf.fleeting:
                 self._flush()
 
-    def add_files(self, listing: Listing, progress: Progress | None = None) -> None:
+    def add_files(
+        self,
+        listing: Listing,
+        progress: Progress | None = None,
+        *,
+        fits: Format | None = None,
+        spread: Spread = map,
+    ) -> None:
+        from .checkpoints import series
+
+        names_in: dict[str, list[str]] = {}
         for label, reason in listing.problems.items():
             if not self._skips(label):
-                self._unread[self._unique(label)] = reason
+                names_in[label] = [self._add_unread(label, reason)]
         labelled = len(listing.files) + len(listing.problems) > 1
-        for file in listing.files:
-            if self._skips(file.label):
-                continue
-            for inner, content in read(file, progress):
-                name = f"{file.label}:{inner}" if labelled and inner else inner or file.label
-                if self._skips(name, inner):
-                    continue
-                try:
-                    if isinstance(content, str):
-                        raise UnreadableError(content)
-                    self._record(name, inner or file.path.stem, Role.STORED, *measure([content]))
-                except UnreadableError as error:
-                    self._unread[self._unique(name)] = error.reason
+        files = [file for file in listing.files if not self._skips(file.label)]
+        scan = functools.partial(_scan_file, self._matches, labelled, fits, progress)
+        misfits: dict[str, Losses] = {}
+        for file, results in zip(files, spread(scan, files), strict=True):
+            names = self._add_results(file, results, labelled, misfits)
+            names_in |= dict.fromkeys((file.label, *file.aliases), names)
+        self._fit = Fit(fits.name, misfits) if fits else None
+        bad = set(self._bad)
+        for saved in series.checkpoints(listing):
+            if kept := [label for label in saved.labels if label in names_in]:
+                names = [name for label in kept for name in names_in[label]]
+                # A file that was skipped under one link's name leaves the others unchecked.
+                whole = all(label in names_in or self._skips(label) for label in saved.labels)
+                figures = judge(names if whole else [], self._tensors, bad, self._unread)
+                self._checkpoints.append(Checkpoint(*saved[:5], *figures))
         if not (self._tensors or self._unread or self._any_skipped):
-            names = ", ".join(file.label for file in listing.files[:3])
-            self._unread[names] = "it holds no tensors, so nothing was checked"
+            labels = ", ".join(file.label for file in listing.files[:3])
+            self._unread[labels] = "it holds no tensors, so nothing was checked"
+
+    def _add_results(
+        self, file: WeightFile, results: list[Result], labelled: bool, misfits: dict[str, Losses]
+    ) -> list[str]:
+        names = []
+        for inner, result in results:
+            name = _full_name(file.label, inner, labelled)
+            if result is None:
+                self._any_skipped = True
+            elif isinstance(result, str):
+                names.append(self._add_unread(name, result))
+            else:
+                stats, tally, nearby, is_parameter, losses = result
+                role = Role.PLAIN if is_parameter else Role.STORED
+                figures = Measurement(stats, tally, nearby and functools.partial(Nearby, *nearby))
+                names.append(self._record(name, inner or file.path.stem, role, figures))
+                if losses is not None and losses.matter:
+                    misfits[names[-1]] = losses
+        return names
+
+    def _add_unread(self, name: str, reason: str) -> str:
+        name = self._unique(name)
+        self._unread[name] = reason
+        return name
 
     def is_ok(self) -> bool:
         """What ``report().ok`` would be, with figures only where they decide it."""
@@ -123,7 +193,13 @@ class Survey:
     def report(self) -> Report:
         self._flush()
         return Report(
-            self._tensors, self._bad, unread=self._unread, notes=self._notes, nearby=self._nearby
+            self._tensors,
+            self._bad,
+            unread=self._unread,
+            notes=self._notes,
+            nearby=self._nearby,
+            checkpoints=self._checkpoints,
+            fit=self._fit,
         )
 
     def _skips(self, *names: str) -> bool:
@@ -138,11 +214,11 @@ class Survey:
             if self.shards is not None and each.shard is not None:
                 self.shards[next(reversed(self._tensors))] = each.shard
 
-    def _record(self, name: str, own_name: str, role: Role, result: Measurement) -> None:
+    def _record(self, name: str, own_name: str, role: Role, result: Measurement) -> str:
         name = self._unique(name)
         self._tensors[name] = result.stats
         if result.nearby is None:
-            return
+            return name
         note = deliberate.excuse(own_name, result.stats.shape, result.tally, role)
         if note is not None:
             self._notes[name] = note
@@ -150,6 +226,7 @@ class Survey:
             self._bad.append(name)
             if len(self._bad) <= MOST_NEARBY:
                 self._nearby[name] = result.nearby()
+        return name
 
     def _unique(self, name: str) -> str:
         """Keys such as 1 and "1" give one name, and neither tensor may hide the other."""

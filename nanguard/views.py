@@ -31,6 +31,20 @@ class Shard(NamedTuple):
     start: Index
 
 
+class Remote(NamedTuple):
+    """An array whose blocks are computed elsewhere, and must be measured there."""
+
+    array: Any
+    run: Callable[[Sequence[Any], Callable[[View], Any]], list[Blocks]]
+    """Applies a function to every block of several such arrays, which may share their work."""
+
+
+class Blocks(NamedTuple):
+    shape: tuple[int, ...]
+    results: list[tuple[Index, Any]]
+    """Each with the index of its block's first element."""
+
+
 class Composite(NamedTuple):
     """A tensor that is sparse, masked, sharded, copied from a device or read from a file."""
 
@@ -41,6 +55,7 @@ class Composite(NamedTuple):
     """A piece may be overwritten as soon as the next is asked for."""
     negated: bool = False
     """The values are the negatives of those in memory."""
+    remote: Remote | None = None
 
 
 View = Buffer | Composite
@@ -56,6 +71,10 @@ def unravel(position: int, shape: Sequence[int]) -> Index:
         position, last = divmod(position, extent)
         index.append(last)
     return tuple(reversed(index))
+
+
+def shifted(origin: Index, index: Index) -> Index:
+    return tuple(map(int.__add__, origin, index))
 
 
 def in_order(shape: Sequence[int], start: int = 0) -> Locate:

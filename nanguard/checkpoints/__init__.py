@@ -1,7 +1,9 @@
-"""Reads the tensors in checkpoint files, a chunk at a time and with no framework."""
+"""Reads the tensors in checkpoint files, a chunk at a time and with no framework.
+
+It is imported only once there is a file to read.
+"""
 
 from .discovery import Listing, WeightFile, find
-from .readers import read
 from .stream import Progress
 
-__all__ = ["Listing", "Progress", "WeightFile", "find", "read"]
+__all__ = ["Listing", "Progress", "WeightFile", "find"]

@@ -6,12 +6,12 @@ import json
 import os
 import re
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import printable
-from .readers import HEAD, looks_like_weights
+from .readers import HEAD, is_distributed_index, looks_like_weights
 from .stream import reason
 
 _WEIGHT_NAME = re.compile(
@@ -32,8 +32,12 @@ class WeightFile:
     path: Path
     label: str
     size: int
+    """With the files that it is the index of, for a distributed checkpoint."""
+    modified: float
     expected: set[str] = field(default_factory=set)
     """The tensors that an index places in it."""
+    aliases: list[str] = field(default_factory=list)
+    """The labels of the other links to it."""
 
 
 @dataclass
@@ -67,12 +71,14 @@ class _Finder:
         self.problems: dict[str, str] = {}
         self._root: Path | None = None
         self._hits = 0
+        self._indexes: dict[Path, list[Path]] = {}
 
     def add_path(self, path: Path, *, alone: bool) -> None:
         is_folder = stat.S_ISDIR(path.stat().st_mode)
         self._root = None if not alone else path if is_folder else path.parent
         if not is_folder:
             (self._add_index if _INDEX_NAME.search(path.name) else self._add_file)(path)
+            self._add_other_splits(path)
             return
         before = self._hits
         everything = list(self._files_under(path, set()))
@@ -81,10 +87,12 @@ class _Finder:
             if _WEIGHT_NAME.search(each.name):
                 self._add_file(each)
                 self._require_other_shards(each)
+                if each.suffix == ".distcp" and each.name.startswith("__"):
+                    self._require_metadata(each.parent)
         for each in everything:
             if _INDEX_NAME.search(each.name):
                 self._add_index(each, required=False)
-            elif not _WEIGHT_NAME.search(each.name) and _has_weights(each):
+            elif not _WEIGHT_NAME.search(each.name) and _begins(each, looks_like_weights):
                 self._add_file(each)
         if self._hits == before:
             raise ValueError(f"there is no weight file in {printable(str(path))}")
@@ -106,6 +114,10 @@ class _Finder:
                 yield from self._files_under(path, seen)
 
     def _add_file(self, path: Path) -> WeightFile | None:
+        if path.suffix == ".distcp" and (indexes := self._distributed_indexes(path.parent)):
+            for index in indexes:
+                self._add_file(index)
+            return None
         try:
             status = path.stat()
         except OSError as error:
@@ -118,7 +130,33 @@ class _Finder:
         self._hits += 1
         # Some network and FUSE file systems have no inode numbers.
         identity = (status.st_dev, status.st_ino) if status.st_ino else path.resolve()
-        return self.files.setdefault(identity, WeightFile(path, self._label(path), status.st_size))
+        is_index = path.name.endswith(".metadata") and path in self._distributed_indexes(
+            path.parent
+        )
+        is_folders = is_index and path.name == ".metadata" and path.parent != self._root
+        label = self._label(path.parent if is_folders else path)
+        if (file := self.files.get(identity)) is None:
+            shards = filter(os.path.isfile, path.parent.glob("*.distcp")) if is_index else ()
+            size = status.st_size + sum(map(os.path.getsize, shards))
+            file = self.files[identity] = WeightFile(path, label, size, status.st_mtime)
+        elif label != file.label and label not in file.aliases:
+            file.aliases.append(label)
+        return file
+
+    def _distributed_indexes(self, folder: Path) -> list[Path]:
+        if folder not in self._indexes:
+            found = sorted(folder.glob("*.metadata"))
+            self._indexes[folder] = [path for path in found if _begins(path, is_distributed_index)]
+        return self._indexes[folder]
+
+    def _add_other_splits(self, path: Path) -> None:
+        """llama.cpp is given the first file of a split model, and means them all."""
+        match = _SHARD_NAME.fullmatch(path.name)
+        if match and int(match[2]) == 1 and path.suffix.lower() == ".gguf":
+            for number in range(1, int(match[4]) + 1):
+                if os.path.lexists(split := path.with_name(f"{match[1]}{number:05}{match[3]}")):
+                    self._add_file(split)
+                    self._require_other_shards(split)
 
     def _add_index(self, path: Path, *, required: bool = True) -> None:
         try:
@@ -159,6 +197,11 @@ class _Finder:
             if 1 <= other <= last and not os.path.lexists(sibling):
                 self._add_problem(sibling, "this shard is missing")
 
+    def _require_metadata(self, folder: Path) -> None:
+        if not self._distributed_indexes(folder):
+            problem = "it is missing or corrupt; a distributed save writes it last"
+            self._add_problem(folder / ".metadata", problem)
+
     def _add_problem(self, path: Path, problem: str) -> None:
         self._hits += 1
         self.problems[self._label(path)] = problem
@@ -178,12 +221,12 @@ def _is_name(shard: object) -> bool:
     return isinstance(shard, str) and shard.isprintable() and shard != ""
 
 
-def _has_weights(path: Path) -> bool:
-    """By content. A file that we may not open could hold anything, and is kept to be reported."""
+def _begins(path: Path, test: Callable[[bytes], bool]) -> bool:
+    """A file that we may not open could hold anything, and is kept to be reported."""
     if not os.path.isfile(path):
         return False
     try:
         with open(path, "rb") as file:
-            return looks_like_weights(file.read(HEAD))
+            return test(file.read(HEAD))
     except OSError:
         return not path.suffix

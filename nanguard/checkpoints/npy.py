@@ -1,77 +1,54 @@
-"""NumPy's .npy, alone or as the members of an .npz archive."""
+"""NumPy's .npy: a header, then an array's bytes or, for an array of objects, a pickle."""
 
 from __future__ import annotations
 
 import io
 import math
 import warnings
-import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from numpy.lib import format as npy_format
 
 from ..errors import UnreadableError
-from ..frameworks.numpy import holds_text
 from ..nest import join
-from .stream import Entry, Stream, reason, stored_array
+from . import arrays
+from .stored import Entry
+from .stream import Source, reason
 
 _MAGIC = b"\x93NUMPY"
 LARGEST_HEADER = 1 << 18
 LARGEST_RECORD = 64 << 20
-_RAW_BYTES = "it was saved as raw bytes (V{}), as bfloat16 and float8 are, so its dtype is lost"
+
+Unpickle = Callable[[Source, int], tuple[Iterator[Entry], int]]
+"""Gives the tensors in the pickle at an offset, and where it ends."""
 
 
 def matches(head: bytes) -> bool:
     return head.startswith(_MAGIC)
 
 
-def read(stream: Stream, name: str = "") -> Iterator[Entry]:
+def read(stream: Source, unpickle: Unpickle) -> Iterator[Entry]:
     """``np.save`` on an open file appends, so more arrays may follow the first."""
     offset = number = 0
     while offset < stream.size or not number:
         if not matches(stream.read(offset, min(len(_MAGIC), stream.size - offset))):
             raise UnreadableError(f"it has {stream.size - offset:,} bytes that are not an array")
         offset, shape, fortran, dtype = _header(stream, offset)
+        found: Iterator[Entry]
         if dtype.hasobject:
-            raise UnreadableError("it is a pickled object array, which nanguard cannot read yet")
-        end = offset + math.prod(shape) * dtype.itemsize
-        stream.require(end)
-        own = join(name, number) if number or end < stream.size else name
-        for fields, part in _fields(dtype):
-            label = join(own, ".".join(fields))
-            if part.kind == "V":
-                yield (
-                    label,
-                    _RAW_BYTES.format(part.itemsize),
-                )
-            else:
-                yield (
-                    label,
-                    stored_array(stream, offset, dtype, shape, fortran=fortran, fields=fields),
-                )
+            found, end = unpickle(stream, offset)
+        else:
+            end = offset + math.prod(shape) * dtype.itemsize
+            stream.require(end)
+            found = arrays.tensors(stream, offset, dtype, shape, fortran=fortran)
+        own = str(number) if number or end < stream.size else ""
+        yield from ((join(own, name), content) for name, content in found)
         offset, number = end, number + 1
 
 
-def read_archive(stream: Stream, archive: zipfile.ZipFile) -> Iterator[Entry]:
-    for info in archive.infolist():
-        if info.is_dir():
-            continue
-        name = info.filename.removesuffix(".npy")
-        try:
-            file = archive.open(info)
-        except Exception as error:  # Encrypted, damaged, or compressed by an unknown method.
-            yield name, f"it could not be read: {reason(error)}"
-            continue
-        with file:
-            try:
-                yield from read(Stream(file, info.file_size, stream.progress, stream), name)
-            except UnreadableError as error:
-                yield name, error.reason
-
-
-def _header(stream: Stream, offset: int) -> tuple[int, tuple[int, ...], bool, np.dtype[Any]]:
+def _header(stream: Source, offset: int) -> tuple[int, tuple[int, ...], bool, np.dtype[Any]]:
     """Where the data starts, and its shape, order and type."""
     major = stream.read(offset + len(_MAGIC), 2)[0]
     if major not in (1, 2, 3):
@@ -96,19 +73,9 @@ def _header(stream: Stream, offset: int) -> tuple[int, tuple[int, ...], bool, np
     if (
         min(shape, default=0) < 0
         or len(shape) > 32
+        or max(shape, default=0) >= 2**63
         or dtype.shape
         or dtype.itemsize > LARGEST_RECORD
     ):
         raise UnreadableError("its .npy header is corrupt: the shape or dtype is impossible")
     return offset + len(prefix) + length, tuple(map(int, shape)), fortran and len(shape) > 1, dtype
-
-
-def _fields(
-    dtype: np.dtype[Any], path: tuple[str, ...] = ()
-) -> Iterator[tuple[tuple[str, ...], np.dtype[Any]]]:
-    """The parts of a record that are not text. A plain type is its own only part."""
-    if dtype.names:
-        for name in dtype.names:
-            yield from _fields(dtype[name].base, (*path, name))
-    elif not holds_text(dtype):
-        yield path, dtype

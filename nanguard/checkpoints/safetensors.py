@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 import math
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 from ..errors import UnreadableError
-from ..formats import FORMATS, Format
-from ..views import Composite, Piece, in_order, unpack
-from .stream import Entry, Stream, stored_array
+from ..formats import FORMATS
+from .stored import Entry, Stored, Strided, packed
+from .stream import Source
 
 LARGEST_HEADER = 100_000_000  # The format's own limit.
 
@@ -31,7 +32,6 @@ DTYPES = {
     "F4": "float4_e2m1fn",
 }
 _PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
-_PACKED_BLOCK = 3 << 16  # Whole values of either width.
 
 
 def matches(head: bytes) -> bool:
@@ -39,7 +39,7 @@ def matches(head: bytes) -> bool:
     return head[5:8] == bytes(3) and head[8:].lstrip()[:1] == b"{"
 
 
-def read(stream: Stream) -> Iterator[Entry]:
+def read(stream: Source) -> Iterator[Entry]:
     start, specs = _header(stream)
     covered, problem = 0, None
     for begin, end, name, dtype, shape in specs:
@@ -57,7 +57,7 @@ def read(stream: Stream) -> Iterator[Entry]:
         raise UnreadableError(problem)
 
 
-def _header(stream: Stream) -> tuple[int, list[tuple[int, int, str, str, tuple[int, ...]]]]:
+def _header(stream: Source) -> tuple[int, list[tuple[int, int, str, str, tuple[int, ...]]]]:
     """Where the data starts, and each tensor in the order of its bytes."""
     length = int.from_bytes(stream.read(0, 8), "little")
     if length > LARGEST_HEADER:
@@ -90,8 +90,8 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _tensor(
-    stream: Stream, offset: int, size: int, dtype: str, shape: tuple[int, ...]
-) -> Composite | str:
+    stream: Source, offset: int, size: int, dtype: str, shape: tuple[int, ...]
+) -> Stored | str:
     fmt = FORMATS.get(DTYPES.get(dtype, ""))
     if fmt is None:
         return f"it has an unknown dtype, {dtype}"
@@ -99,21 +99,5 @@ def _tensor(
     if math.prod(shape) * bits != 8 * size:
         return f"its shape {list(shape)} of {dtype} does not match its {size:,} bytes"
     if dtype in _PACKED_BITS:
-        return _packed(stream, offset, size, fmt, bits, shape)
-    return stored_array(stream, offset, fmt.dtype.newbyteorder("<"), shape)
-
-
-def _packed(
-    stream: Stream, offset: int, size: int, fmt: Format, bits: int, shape: tuple[int, ...]
-) -> Composite:
-    unit = math.lcm(bits, 8) // 8
-
-    def pieces() -> Iterator[Piece]:
-        for _, chunk in stream.chunks(offset, size // unit, unit):
-            for start in range(0, len(chunk), _PACKED_BLOCK):
-                # These types have no NaN or Inf, so no index is ever asked for.
-                yield Piece(
-                    unpack(chunk[start : start + _PACKED_BLOCK], bits, fmt), in_order(shape)
-                )
-
-    return Composite(fmt.name, shape, "cpu", pieces)
+        return packed(Strided(stream, offset, FORMATS["uint8"], (size,)), fmt, bits, shape)
+    return Strided(stream, offset, fmt, shape, swapped=sys.byteorder != "little")

@@ -1,46 +1,44 @@
-"""Brings a stored tensor's bytes into memory a chunk at a time.
+"""Runs of bytes that can be read at any offset: a file, a part of one, or several joined.
 
 Files are read, not mapped: a mapped file that shrinks kills the process with SIGBUS.
 """
 
 from __future__ import annotations
 
-import math
+import bisect
+import io
+import itertools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..errors import UnreadableError
-from ..formats import BY_DTYPE
-from ..protocol import Buffer
-from ..views import Composite, Locate, Piece, in_order, scattered
 
 Progress = Callable[[int], object]
 """Hears how many more bytes of a file have been read."""
 
-Entry = tuple[str, Composite | str]
-"""A name, which is empty for the file itself, and the tensor or the reason why it is unread."""
-
-CHUNK = 4 << 20
+SHRANK = "it was truncated, or shrank while it was being read"
+_TEXT_BLOCK = 1 << 18
 
 
-class Stream:
-    """A file, or a member of an archive."""
+class Source:
+    __slots__ = ("concurrent", "progress", "size")
 
-    def __init__(
-        self, file: IO[bytes], size: int, progress: Progress | None, parent: Stream | None = None
-    ) -> None:
-        self.file, self.size, self.progress = file, size, progress
-        # Pages that are never touched cost nothing, so small files stay cheap.
-        self._chunk: NDArray[np.uint8] = parent._chunk if parent else np.empty(CHUNK, np.uint8)
+    def __init__(self, size: int, progress: Progress | None, concurrent: bool) -> None:
+        self.size, self.progress = size, progress
+        self.concurrent = concurrent
+        """Several threads may read it at once."""
+
+    def fill(self, offset: int, memory: memoryview) -> None:
+        raise NotImplementedError
 
     def read(self, offset: int, count: int) -> bytes:
         self.require(offset + count)
         data = bytearray(count)
-        self._fill(offset, memoryview(data))
+        self.fill(offset, memoryview(data))
         return bytes(data)
 
     def head(self, count: int) -> bytes:
@@ -50,70 +48,155 @@ class Stream:
         if end > self.size:
             raise UnreadableError(f"it is truncated: it has {self.size:,} bytes, and needs {end:,}")
 
-    def chunks(self, offset: int, count: int, unit: int) -> Iterator[tuple[int, NDArray[np.uint8]]]:
-        """Whole units of ``unit`` bytes, with the number of the first. Each replaces the last."""
-        memory = self._chunk if unit <= CHUNK else np.empty(unit, np.uint8)
-        step = len(memory) // unit
-        for first in range(0, count, step):
-            chunk = memory[: min(step, count - first) * unit]
-            self._fill(offset + first * unit, chunk.data)
-            if self.progress is not None:
-                self.progress(len(chunk))
-            yield first, chunk
 
-    def _fill(self, offset: int, memory: memoryview) -> None:
+class Stream(Source):
+    """An open file."""
+
+    __slots__ = ("file",)
+
+    def __init__(self, file: IO[bytes], size: int, progress: Progress | None) -> None:
+        super().__init__(size, progress, isinstance(file, io.FileIO) and hasattr(os, "preadv"))
+        self.file = file
+
+    def fill(self, offset: int, memory: memoryview) -> None:
         file: Any = self.file
         try:
-            file.seek(offset, os.SEEK_SET)
             while len(memory):
-                if not (count := file.readinto(memory)):
+                if self.concurrent:
+                    count = os.preadv(file.fileno(), [memory], offset)
+                else:
+                    file.seek(offset)
+                    count = file.readinto(memory)
+                if not count:
                     raise EOFError
-                memory = memory[count:]
+                memory, offset = memory[count:], offset + count
         except EOFError:
-            raise UnreadableError("it was truncated, or shrank while it was being read") from None
-        except Exception as error:  # Each decompressor has an exception of its own.
-            raise UnreadableError(f"it could not be read: {reason(error)}") from error
+            raise UnreadableError(SHRANK) from None
+        except UnreadableError:
+            raise
+        except Exception as error:  # zlib and zipfile each have an exception of their own.
+            raise unreadable(error) from error
+
+
+def in_memory(data: bytes) -> Source:
+    return Stream(io.BytesIO(data), len(data), None)
+
+
+class Reopened(Source):
+    """A file that is open only during each read, so that thousands can be in use."""
+
+    __slots__ = ("_path",)
+
+    def __init__(self, path: Path, progress: Progress | None) -> None:
+        super().__init__(path.stat().st_size, progress, True)
+        self._path = path
+
+    def fill(self, offset: int, memory: memoryview) -> None:
+        try:
+            with open(self._path, "rb", buffering=0) as file:
+                Stream(file, self.size, None).fill(offset, memory)
+        except OSError as error:
+            raise unreadable(error) from error
+
+
+class Window(Source):
+    __slots__ = ("_start", "_whole")
+
+    def __init__(self, whole: Source, start: int, size: int) -> None:
+        whole.require(start + size)
+        super().__init__(size, whole.progress, whole.concurrent)
+        self._whole, self._start = whole, start
+
+    def fill(self, offset: int, memory: memoryview) -> None:
+        self._whole.fill(self._start + offset, memory)
+
+
+class Joined(Source):
+    __slots__ = ("_parts", "_starts")
+
+    def __init__(self, parts: Sequence[Source]) -> None:
+        self._parts = parts
+        self._starts = [0, *itertools.accumulate(part.size for part in parts)]
+        progress = parts[0].progress if parts else None
+        super().__init__(self._starts[-1], progress, all(part.concurrent for part in parts))
+
+    def fill(self, offset: int, memory: memoryview) -> None:
+        while len(memory):
+            number = bisect.bisect(self._starts, offset) - 1
+            count = min(len(memory), self._starts[number + 1] - offset)
+            self._parts[number].fill(offset - self._starts[number], memory[:count])
+            memory, offset = memory[count:], offset + count
+
+
+def latin1(text: Source) -> Source:
+    """Pickle protocol 2 has no bytes, and writes each as the UTF-8 of a Latin-1 character."""
+    blocks, start, last = [], 0, [(text, b"")]
+    while start < text.size:
+        data = np.frombuffer(text.read(start, min(_TEXT_BLOCK, text.size - start)), np.uint8)
+        if data[-1] >= 0xC0 and start + len(data) < text.size:  # It ends within a character.
+            data = np.append(data, np.frombuffer(text.read(start + len(data), 1), np.uint8))
+        count = int(np.count_nonzero(data >> 6 != 2))
+        blocks.append(_Latin1Block(Window(text, start, len(data)), count, last))
+        start += len(data)
+    return Joined(blocks)
+
+
+class _Latin1Block(Source):
+    __slots__ = ("_last", "_text")
+
+    def __init__(self, text: Source, size: int, last: list[tuple[Source, bytes]]) -> None:
+        super().__init__(size, text.progress, False)
+        self._text, self._last = text, last
+
+    def fill(self, offset: int, memory: memoryview) -> None:
+        # A block that two reads share is kept, because a compressed source cannot step back.
+        block, data = self._last[0]
+        if block is not self:
+            try:
+                data = self._text.head(self._text.size).decode().encode("latin-1")
+            except UnicodeError:
+                raise UnreadableError("its bytes are corrupt") from None
+        if len(data) != self.size:
+            raise UnreadableError("it changed while it was being read")
+        self._last[0] = (self, data) if offset + len(memory) < self.size else (self._text, b"")
+        memory[:] = data[offset : offset + len(memory)]
+
+
+class AsFile(io.RawIOBase):
+    """For a library that wants a file."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self._position = source, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._source.size)[whence]
+        if position < 0:
+            raise OSError("an offset lies before the start of the file")
+        self._position = position
+        return position
+
+    def read(self, size: int = -1) -> bytes:
+        left = self._source.size - self._position
+        if (count := left if size < 0 else min(size, left)) <= 0:
+            return b""
+        self._position += count
+        return self._source.read(self._position - count, count)
+
+    def readinto(self, memory: Any) -> int:
+        data = self.read(len(memory))
+        memory[: len(data)] = data
+        return len(data)
 
 
 def reason(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
 
 
-def stored_array(
-    stream: Stream,
-    offset: int,
-    dtype: np.dtype[Any],
-    shape: tuple[int, ...],
-    *,
-    fortran: bool = False,
-    fields: tuple[str, ...] = (),
-) -> Composite | str:
-    """A dense array, or the field that ``fields`` leads to in an array of records."""
-
-    def select(records: NDArray[Any]) -> NDArray[Any]:
-        for field in fields:
-            records = records[field]
-        return records
-
-    sample = select(np.empty(0, dtype))
-    fmt = BY_DTYPE.get(sample.dtype.newbyteorder("="))
-    if fmt is None:
-        return f"its dtype, {sample.dtype}, is not a number type that nanguard knows"
-    inner = sample.shape[1:]
-
-    def locate(buffer: Buffer, first: int) -> Locate:
-        if not fortran:
-            return in_order(shape + inner, first * math.prod(inner))
-
-        def place(positions: NDArray[np.intp]) -> list[NDArray[np.intp]]:
-            records, *within = np.unravel_index(positions, buffer.shape)
-            return [*np.unravel_index(first + records, shape, order="F"), *within]
-
-        return scattered(lambda: buffer, place)
-
-    def pieces() -> Iterator[Piece]:
-        for first, chunk in stream.chunks(offset, math.prod(shape), dtype.itemsize):
-            buffer = Buffer.from_array(select(chunk.view(dtype)))
-            yield Piece(buffer, locate(buffer, first))
-
-    return Composite(fmt.name, shape + inner, "cpu", pieces)
+def unreadable(error: Exception) -> UnreadableError:
+    return UnreadableError(f"it could not be read: {reason(error)}")

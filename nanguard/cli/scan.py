@@ -6,10 +6,10 @@ import argparse
 import contextlib
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from .. import checkpoints, registry
-from ..report import Level
+from .. import registry
+from ..report import Level, fitting
 from ..survey import Survey
 from .status import CLEAN, NON_FINITE, UNCHECKED
 
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "paths",
         nargs="+",
         metavar="PATH",
-        help="a safetensors, .npy or .npz file, an index of shards, or a folder",
+        help="a safetensors, torch, Paddle, GGUF or NumPy file, an index of shards, or a folder",
     )
     parser.add_argument("--json", action="store_true", help="print every tensor as JSON")
     parser.add_argument("--all", action="store_true", help="list the healthy tensors too")
@@ -36,15 +36,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="what to list: raise or warn, the bad tensors; overflow, also those too large for "
         "float16; all, every one (default: NANGUARD_LEVEL)",
     )
+    parser.add_argument(
+        "--fits",
+        metavar="FORMAT",
+        help="also list the tensors that a cast to this format, such as float16, would overflow "
+        "or mostly flush to zero",
+    )
+    parser.add_argument(
+        "--scheduler",
+        metavar="ADDRESS",
+        help="spread the files over this Dask cluster, whose workers must see the same paths",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from .. import checkpoints, cluster
+
     level = Level.parse(arguments.level, "--level")
+    fits = None if arguments.fits is None else fitting.target(arguments.fits, "--fits")
     registry.require("cpu")
     listing = checkpoints.find(arguments.paths, lenient=True)
     survey = Survey(arguments.skip, arguments.strict)
     with _progress_bar(sum(file.size for file in listing.files)) as progress:
-        survey.add_files(listing, progress)
+        if arguments.scheduler is None:
+            survey.add_files(listing, progress, fits=fits)
+        else:
+            with cluster.connected(arguments.scheduler, progress) as spread:
+                survey.add_files(listing, fits=fits, spread=spread)
     report = survey.report()
     if arguments.json:
         print(report.to_json())
@@ -54,7 +72,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 @contextlib.contextmanager
-def _progress_bar(total: int) -> Iterator[checkpoints.Progress | None]:
+def _progress_bar(total: int) -> Iterator[Callable[[int], object] | None]:
     if not sys.stderr.isatty():
         yield None
         return

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from .. import forks
 from .base import Adapter
 
-_FRAMEWORKS = ("numpy", "torch", "jax", "paddle", "pandas", "transformers")
+_FRAMEWORKS = ("numpy", "torch", "jax", "paddle", "pandas", "transformers", "dask")
 """Each is the name of a framework's module, and of its adapter's module here."""
 
 _RANK_VARIABLES = [("RANK", "WORLD_SIZE"), ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM")]

@@ -8,7 +8,7 @@ from typing import IO, Any, NoReturn
 
 from ..measure import Nearby
 from ..protocol import Stats
-from . import document, storage, summary
+from . import document, fitting, series, storage, summary
 from .levels import Level
 
 
@@ -24,6 +24,8 @@ class Report(Mapping[str, Stats]):
         notes: Mapping[str, str],
         nearby: Mapping[str, Nearby] | None = None,
         ranks: Mapping[str, tuple[int, ...]] | None = None,
+        checkpoints: Iterable[series.Checkpoint] = (),
+        fit: fitting.Fit | None = None,
     ) -> None:
         self._tensors = dict(tensors)
         self._bad = {name: tensors[name] for name in bad}
@@ -31,6 +33,8 @@ class Report(Mapping[str, Stats]):
         self._notes = dict(notes)
         self._nearby = dict(nearby or {})
         self._ranks = dict(ranks or {})
+        self._checkpoints = list(checkpoints)
+        self._fit = fit
 
     @property
     def ok(self) -> bool:
@@ -82,20 +86,28 @@ class Report(Mapping[str, Stats]):
     @classmethod
     def from_json(cls, text: str | bytes | Mapping[str, Any]) -> Report:
         """The inverse of ``to_json``, which also reads the output of ``nanguard scan --json``."""
-        tensors, bad, unread, notes, ranks = storage.loads(text)
-        return cls(tensors, bad, unread=unread, notes=notes, ranks=ranks)
+        return cls(**storage.loads(text))
 
     def print(self, *, level: str | int = "warn", file: IO[str] | None = None) -> None:
         """Show the tensors that ``level`` asks for, fitted to a terminal or as plain text."""
-        document.show(summary.describe(self, Level.parse(level)), file)
+        document.show(self._describe(Level.parse(level)), file)
+
+    def _describe(self, level: Level) -> document.Document:
+        if not self._checkpoints:
+            blocks = summary.describe(self, level)
+        elif level <= Level.WARN:
+            blocks = series.describe(self)
+        else:
+            blocks = [*summary.describe(self, level), *series.table(self._checkpoints)]
+        return blocks + (fitting.describe(self._fit, self) if self._fit else [])
 
     def __repr__(self) -> str:
-        return document.as_text(summary.describe(self, Level.WARN))
+        return document.as_text(self._describe(Level.WARN))
 
     def _repr_html_(self) -> str:
-        return document.as_html(summary.describe(self, Level.WARN))
+        return document.as_html(self._describe(Level.WARN))
 
     def __rich__(self) -> object:
         from .terminal import Fitted
 
-        return Fitted(summary.describe(self, Level.WARN))
+        return Fitted(self._describe(Level.WARN))

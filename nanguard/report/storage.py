@@ -8,6 +8,8 @@ from types import NoneType
 from typing import TYPE_CHECKING, Any
 
 from ..protocol import Stats
+from .fitting import Fit, Losses, target
+from .series import Checkpoint, last_clean
 
 if TYPE_CHECKING:
     from .report import Report
@@ -28,6 +30,18 @@ _STATS_FIELDS: dict[str, tuple[type, ...]] = {
     "mean": _NUMBER,
     "first_bad": (list, NoneType),
 }
+_CHECKPOINT_FIELDS: dict[str, tuple[type, ...]] = {
+    "name": (str,),
+    "run": (str,),
+    "step": (int, NoneType),
+    "epoch": (int, NoneType),
+    "ordered": (bool,),
+    "verdict": (str,),
+    "num_tensors": (int,),
+    "num_bad": (int,),
+    "largest": _NUMBER,
+    "first_problem": (str, NoneType),
+}
 
 
 def dumps(report: Report) -> str:
@@ -41,13 +55,17 @@ def dumps(report: Report) -> str:
     }
     if report.ranks:
         data["ranks"] = dict(report.ranks)
+    if report._checkpoints:
+        data["checkpoints"] = [each._asdict() for each in report._checkpoints]
+        data["last_clean"] = last_clean(report._checkpoints)
+    if (fit := report._fit) is not None:
+        misfits = {name: losses._asdict() for name, losses in fit.misfits.items()}
+        data["fits"] = {"format": fit.format, "ok": not misfits, "tensors": misfits}
     return json.dumps(data, allow_nan=False)
 
 
-def loads(
-    text: str | bytes | Mapping[str, Any],
-) -> tuple[dict[str, Stats], list[str], dict[str, str], dict[str, str], dict[str, Any]]:
-    """The tensors, the bad names, what was unread, the notes, and the bad ranks."""
+def loads(text: str | bytes | Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of a Report."""
     data = parse(text, "report", VERSION)
     try:
         tensors = {name: stats_from_data(s) for name, s in field(data, "tensors", dict).items()}
@@ -61,9 +79,25 @@ def loads(
             raise ValueError(f"{missing[0]!r} is in 'bad' but not in 'tensors'")
         if field(data, "ok", bool) != (not bad and not unread):
             raise ValueError("'ok' disagrees with 'bad' and 'unread'")
+        checkpoints = [
+            Checkpoint(*(field(each, key, *kinds) for key, kinds in _CHECKPOINT_FIELDS.items()))
+            for each in (field(data, "checkpoints", list) if "checkpoints" in data else ())
+        ]
+        fit = _fit(data["fits"], tensors) if "fits" in data else None
     except ValueError as error:
         raise ValueError(f"this is not a nanguard report: {error}") from None
-    return tensors, bad, unread, notes, ranks
+    found = {"tensors": tensors, "bad": bad, "unread": unread, "notes": notes}
+    return found | {"ranks": ranks, "checkpoints": checkpoints, "fit": fit}
+
+
+def _fit(data: Any, tensors: Mapping[str, Stats]) -> Fit:
+    misfits = {
+        name: Losses(*(field(each, key, int) for key in Losses._fields))
+        for name, each in field(data, "tensors", dict).items()
+    }
+    if misfits.keys() - tensors.keys():
+        raise ValueError("'fits' names a tensor that is not in 'tensors'")
+    return Fit(target(field(data, "format", str), "the format in 'fits'").name, misfits)
 
 
 def parse(text: str | bytes | Mapping[str, Any], what: str, newest: int) -> Mapping[str, Any]:

@@ -32,7 +32,7 @@ def describe(
     if level is Level.ALL:
         rows += [stats_row(name, report[name]) for name in others if name not in large]
 
-    blocks: Document = [_headline(report, rank)]
+    blocks: Document = [headline(report, rank)]
     if rows:
         blocks.append(stats_table(rows))
     if nearby := report._nearby:
@@ -71,7 +71,7 @@ def too_large(report: Report) -> Mapping[str, Stats]:
     return {
         name: stats
         for name, stats in report.items()
-        if name not in report.bad and _is_float(stats) and largest(stats) >= FLOAT16_OVERFLOW
+        if name not in report.bad and is_float(stats) and largest(stats) >= FLOAT16_OVERFLOW
     }
 
 
@@ -82,11 +82,15 @@ def stats_table(rows: Sequence[Row]) -> Table:
 
 
 def stats_row(name: str, stats: Stats, tone: Tone = "plain") -> Row:
-    shape = "×".join(map(str, stats.shape)) or "scalar"
+    shape = shape_text(stats.shape)
     counts = (f"{count:,}" for count in (stats.num_nan, stats.num_inf, stats.num_zero))
     figures = map(number, (stats.min, stats.max, stats.mean))
     first = str(list(stats.first_bad)) if stats.first_bad else ""
     return Row((name, stats.dtype, shape, *counts, *figures, first), tone)
+
+
+def shape_text(shape: Sequence[int]) -> str:
+    return "×".join(map(str, shape)) or "scalar"
 
 
 def number(value: complex | None) -> str:
@@ -111,7 +115,7 @@ def values_text(nearby: Nearby) -> str:
     return "  ".join(texts)
 
 
-def _headline(report: Report, rank: int | None) -> Line:
+def headline(report: Report, rank: int | None) -> Line:
     where = "" if rank is None else f" on rank {rank}"
     if bad := report.bad:
         kinds = ["NaN"] if any(stats.num_nan for stats in bad.values()) else []
@@ -130,12 +134,13 @@ def _headline(report: Report, rank: int | None) -> Line:
 
 def _totals(tensors: Sequence[Stats]) -> str:
     text = plural(sum(stats.numel for stats in tensors), "value")
-    sizes = [largest(stats) for stats in tensors if _is_float(stats) and stats.max is not None]
+    sizes = [largest(stats) for stats in tensors if is_float(stats) and stats.max is not None]
     return f"{text}, largest magnitude {number(max(sizes))}" if sizes else text
 
 
-def _is_float(stats: Stats) -> bool:
-    return "float" in stats.dtype or "complex" in stats.dtype
+def is_float(stats: Stats) -> bool:
+    """GGUF's quantized types, such as Q4_K, stand for floats too."""
+    return not stats.dtype.startswith(("int", "uint", "bool"))
 
 
 def _at(name: str, stats: Stats) -> str:

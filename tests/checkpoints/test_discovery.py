@@ -85,7 +85,8 @@ def test_a_blob_in_the_hugging_face_cache_is_read_once(tmp_path):
         (lambda path: path.write_bytes(bytes(range(256))), "format"),
         (lambda path: path.symlink_to("gone"), "missing file"),
         (os.mkfifo, "regular file"),
-        (lambda path: torch.save({"w": torch.ones(3)}, path), "torch"),
+        (lambda path: path.write_bytes(bytes(4096)), "zeros"),
+        (lambda path: path.write_bytes(b"\x89HDF\r\n\x1a\n"), "HDF5"),
     ],
 )
 def test_a_weight_file_that_cannot_be_read_is_named_and_the_rest_are_scanned(

@@ -1,0 +1,90 @@
+"""The members of a zip archive, as sources of bytes."""
+
+from __future__ import annotations
+
+import functools
+import struct
+import zipfile
+from collections.abc import Callable
+
+from ..errors import UnreadableError
+from . import limits
+from .stream import AsFile, Source, Stream, Window, unreadable
+
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_ENCRYPTED = 1
+_OPEN_MEMBERS = 4
+
+
+class Archive:
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        try:
+            self._zip = zipfile.ZipFile(_Bounded(source))
+        except UnreadableError:
+            raise
+        except Exception as error:
+            raise UnreadableError("it is a zip archive that is truncated or corrupt") from error
+        self.members = [info for info in self._zip.infolist() if not info.filename.endswith("/")]
+        # zipfile goes by the directory at the end, and would pass over all but the last archive.
+        if min((info.header_offset for info in self._zip.infolist()), default=source.size - 22):
+            raise UnreadableError(
+                "it is a zip archive that is corrupt, or several end to end, as a .distcp file "
+                "without its .metadata is"
+            )
+        self.expanded = sum(info.file_size for info in self.members)
+        limits.require_modest(self.expanded, source.size, "it decompresses")
+        # An open member remembers how far it has been decompressed.
+        self._opened = functools.lru_cache(_OPEN_MEMBERS)(functools.partial(_open, self._zip))
+
+    def checked(self, info: zipfile.ZipInfo) -> Source:
+        """Its checksum is tested when it is read to the end."""
+        # zipfile puts no bound on the output of one read of any other method.
+        if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise UnreadableError("it is compressed by a method other than deflate")
+        if info.flag_bits & _ENCRYPTED:
+            raise UnreadableError("it is encrypted")
+        return _Member(info, self._opened, self._source)
+
+    def direct(self, info: zipfile.ZipInfo) -> Source:
+        """Straight from the file if it is not compressed, which is several times as fast."""
+        if info.compress_type != zipfile.ZIP_STORED or info.flag_bits & _ENCRYPTED:
+            return self.checked(info)
+        header = self._source.read(info.header_offset, _LOCAL_HEADER.size)
+        signature, name, extra = _LOCAL_HEADER.unpack(header)
+        if signature != b"PK\x03\x04" or info.compress_size != info.file_size:
+            raise UnreadableError("its entry in the zip archive is corrupt")
+        return Window(self._source, info.header_offset + len(header) + name + extra, info.file_size)
+
+
+def _open(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Source:
+    try:
+        return Stream(archive.open(info), info.file_size, None)
+    except UnreadableError:
+        raise
+    except Exception as error:
+        raise unreadable(error) from error
+
+
+class _Member(Source):
+    __slots__ = ("_info", "_opened")
+
+    def __init__(
+        self, info: zipfile.ZipInfo, opened: Callable[[zipfile.ZipInfo], Source], whole: Source
+    ) -> None:
+        super().__init__(info.file_size, whole.progress, False)
+        self._info, self._opened = info, opened
+
+    def fill(self, offset: int, memory: memoryview) -> None:
+        self._opened(self._info).fill(offset, memory)
+
+
+class _Bounded(AsFile):
+    """zipfile reads the directory in one piece, at whatever size the file claims."""
+
+    def read(self, size: int = -1) -> bytes:
+        if size > limits.LARGEST_HEADER:
+            raise UnreadableError(
+                f"its zip directory claims {size:,} bytes; the limit is {limits.LARGEST_HEADER:,}"
+            )
+        return super().read(size)

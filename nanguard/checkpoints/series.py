@@ -1,0 +1,134 @@
+"""Tells from their names which files make up each checkpoint of a run, and in what order."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import PurePath
+from typing import NamedTuple
+
+from .discovery import Listing, natural
+
+
+def _after(words: str) -> re.Pattern[str]:
+    return re.compile(rf"(?<![a-z])(?:{words})[-_=. ]?(\d{{1,18}})(?!\d|-of-)")
+
+
+def _before(words: str) -> re.Pattern[str]:
+    return re.compile(rf"(?<![\d.])(\d{{1,18}})[-_]?(?:{words})(?![a-z])")
+
+
+_STEPS = "(?:global)?steps?|iter(?:ation)?s?|it|updates?|ba"
+_STEP = _after(_STEPS), _before("steps|iters")
+_EPOCH = _after("epochs?|ep"), _before("epochs")
+# A bare number is a step unless it counts the pieces of one checkpoint.
+_PIECE = re.compile(
+    r"(?:-\d+-of-\d+|(?<![a-z])(?:rank|shard|part|layer|block|expert|stage|chunk|worker|node|gpu"
+    r"|tp|pp|dp|mp|seed|fold|run|version|v|states?|consolidated|fp|bf|int)[-_=. ]?\d+)"
+)
+_COUNT = re.compile(
+    r"(?<![a-z])(?:checkpoint|ckpt|chkpt|snapshot)[-_.]?(\d{1,18})(?:[-_](\d{1,18}))?"
+)
+_BARE = re.compile(r"(?:^|[-_.])(\d{1,18})$|^model(\d{1,18})$")
+_SUFFIXES = re.compile(r"(\.[a-z][a-z0-9]*)+$")
+_LAST = re.compile(r"(?<![a-z])(last|latest|final)(?![a-z])")
+_VERSION = re.compile(r"-v(\d+)$")
+
+
+class Saved(NamedTuple):
+    name: str
+    run: str
+    """The folder that holds it and the checkpoints that it is ordered among."""
+    step: int | None
+    epoch: int | None
+    is_ordered: bool
+    """Its place in the run is known, unlike that of ``best.ckpt``."""
+    labels: list[str]
+
+
+class _Mark(NamedTuple):
+    step: int | None
+    epoch: int | None
+    is_last: bool
+    variant: str
+
+    @property
+    def is_numbered(self) -> bool:
+        return self.step is not None or self.epoch is not None
+
+
+def checkpoints(listing: Listing) -> list[Saved]:
+    """Oldest first within each run. It is empty if the files are those of one checkpoint."""
+    files = {label: file for file in listing.files for label in (file.label, *file.aliases)}
+    paths = {label: PurePath(label).parts for label in [*files, *listing.problems]}
+    times = {label: file.modified for label, file in files.items()}
+    shards = {label for label, file in files.items() if file.expected}
+    return list(_runs({k: v for k, v in paths.items() if v}, (), times, shards))
+
+
+def _runs(
+    paths: Mapping[str, tuple[str, ...]],
+    folder: tuple[str, ...],
+    times: Mapping[str, float],
+    shards: set[str],
+) -> Iterator[Saved]:
+    depth = len(folder)
+    children: dict[str, dict[str, tuple[str, ...]]] = {}
+    for label, parts in paths.items():
+        if len(parts) > depth:
+            children.setdefault(parts[depth], {})[label] = parts
+    groups: dict[_Mark, list[str]] = {}
+    inner = []
+    for name in sorted(children, key=natural):
+        is_folder = any(len(parts) > depth + 1 for parts in children[name].values())
+        if is_folder and (runs := list(_runs(children[name], (*folder, name), times, shards))):
+            inner += runs
+        else:
+            is_shard = not is_folder and not shards.isdisjoint(children[name])
+            groups.setdefault(_mark("" if is_shard else name, is_folder), []).append(name)
+    ordered = [mark for mark in groups if mark.is_numbered or mark.is_last]
+    if len(ordered) > 1 and any(mark.is_numbered for mark in ordered):
+        labels = {mark: [k for name in groups[mark] for k in children[name]] for mark in groups}
+        newest = {mark: max(times.get(k, float("inf")) for k in labels[mark]) for mark in groups}
+        others = [mark for mark in groups if not (mark.is_numbered or mark.is_last)]
+        for mark in [*_in_order(ordered, newest), *others]:
+            # The weights name a checkpoint better than the optimizer's state does.
+            name = min(groups[mark], key=lambda name: bool(re.search("opt|rng|sched|args", name)))
+            place = str(PurePath(*folder, name)), str(PurePath(*folder))
+            yield Saved(*place, mark.step, mark.epoch, mark not in others, labels[mark])
+    yield from inner
+
+
+def _mark(name: str, is_folder: bool) -> _Mark:
+    name = name.lower()
+    stem = name if is_folder else _SUFFIXES.sub("", name)
+    step, epoch = _number(_STEP, stem), _number(_EPOCH, stem)
+    rest = _PIECE.sub("", stem)
+    if step is None and (counted := _COUNT.search(rest)):
+        if counted[2]:  # As in checkpoint_3_12000.
+            epoch = int(counted[1])
+        step = int(counted[2] or counted[1])
+    elif step is None and epoch is None and not name.endswith((".npy", ".distcp")):
+        step = int(bare[1] or bare[2]) if (bare := _BARE.search(rest)) else None
+    numbered = step is not None or epoch is not None
+    version = _VERSION.search(stem)
+    is_last = not numbered and _LAST.search(stem) is not None
+    if numbered:
+        return _Mark(step, epoch, False, version[1] if version else "")
+    return _Mark(None, None, is_last, stem if is_last or is_folder or "best" in stem else "")
+
+
+def _number(patterns: Sequence[re.Pattern[str]], stem: str) -> int | None:
+    return next((int(found[1]) for each in patterns if (found := each.search(stem))), None)
+
+
+def _in_order(marks: list[_Mark], times: Mapping[_Mark, float]) -> list[_Mark]:
+    """Where names cannot be compared, as ``epoch_2`` and ``step_500``, the files' times decide."""
+    numbered = [mark for mark in marks if mark.is_numbered]
+    if all(mark.epoch is not None for mark in numbered):
+        numbered.sort(key=lambda mark: (mark.epoch, mark.step or 0, natural(mark.variant)))
+    elif all(mark.step is not None for mark in numbered):
+        numbered.sort(key=lambda mark: (mark.step, natural(mark.variant)))
+    else:
+        numbered.sort(key=times.__getitem__)
+    return numbered + sorted((mark for mark in marks if mark.is_last), key=times.__getitem__)

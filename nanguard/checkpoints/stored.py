@@ -1,0 +1,278 @@
+"""Tensors that lie in a file, and come into memory a piece at a time."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import UnreadableError
+from ..formats import Format
+from ..protocol import Buffer, Index, dense_strides
+from ..views import Piece, in_order, moved, shifted, unpack, unravel
+from .stream import Source
+
+# A chunk is still in the core's own cache when it is measured, and is too small for the backend
+# to start threads of its own.
+CHUNK = 768 << 10
+_CHUNKS_IN_A_PART = 8
+
+Part = Callable[[], Iterable[Piece]]
+
+
+class Box(NamedTuple):
+    origin: Index
+    shape: tuple[int, ...]
+
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(slice(at, at + n) for at, n in zip(self.origin, self.shape, strict=True))
+
+
+class Stored:
+    __slots__ = ("concurrent", "cost", "dtype", "is_parameter", "shape")
+
+    def __init__(self, dtype: str, shape: tuple[int, ...], cost: int, concurrent: bool) -> None:
+        self.dtype, self.shape = dtype, shape
+        self.cost = cost
+        """About how many bytes a pass over it takes."""
+        self.concurrent = concurrent
+        """Its parts may be read by several threads at once."""
+        self.is_parameter = False
+
+    def parts(self) -> Iterable[Part]:
+        """They cover it once, and are the same on every machine, so that sums are too."""
+        return (functools.partial(self._pieces, box) for box in boxes(self.shape, CHUNK // 6))
+
+    def region(self, box: Box) -> NDArray[Any]:
+        """The values in one of ``boxes``."""
+        raise NotImplementedError
+
+    def components(self) -> dict[str, Stored] | None:
+        """The dense tensors that it is kept as, if it is sparse and has no regions."""
+        return None
+
+    def _pieces(self, box: Box) -> Iterable[Piece]:
+        return [_placed(Buffer.from_array(self.region(box)), box.origin)]
+
+
+Entry = tuple[str, Stored | str]
+"""A name, which is empty for the file itself, and the tensor or the reason why it is unread."""
+
+
+def boxes(shape: tuple[int, ...], most: int) -> Iterator[Box]:
+    """Runs of at most ``most`` elements that cover a tensor in row-major order."""
+    grid = _Grid(shape, dense_strides(shape, 1), 1, most)
+    return map(grid.box, range(grid.count))
+
+
+def _placed(buffer: Buffer, origin: Index) -> Piece:
+    return moved(Piece(buffer, in_order(buffer.shape)), functools.partial(shifted, origin))
+
+
+def _span(shape: Sequence[int], strides: Sequence[int], size: int) -> int:
+    if 0 in shape:
+        return 0
+    return size + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+
+
+class _Grid:
+    """Cuts a strided tensor into tiles that each span at most ``room`` bytes, in storage order."""
+
+    def __init__(self, shape: Sequence[int], strides: Sequence[int], size: int, room: int) -> None:
+        self._shape, self.tile, self._cuts = shape, list(shape), []
+        for axis in sorted(range(len(shape)), key=lambda axis: -strides[axis]):
+            if not strides[axis] or _span(self.tile, strides, size) <= room:
+                break
+            self.tile[axis] = 1
+            self.tile[axis] += max(0, room - _span(self.tile, strides, size)) // strides[axis]
+            self._cuts.append(axis)
+        self._counts = [-(-shape[axis] // self.tile[axis]) for axis in self._cuts]
+        self.count = 0 if 0 in shape else math.prod(self._counts)
+
+    def box(self, number: int) -> Box:
+        origin, shape = [0] * len(self.tile), self.tile.copy()
+        for axis, place in zip(self._cuts, unravel(number, self._counts), strict=True):
+            origin[axis] = place * shape[axis]
+            shape[axis] = min(shape[axis], self._shape[axis] - origin[axis])
+        return Box(tuple(origin), tuple(shape))
+
+
+class Strided(Stored):
+    """``offset`` and ``strides`` are in bytes. No stride is negative."""
+
+    __slots__ = ("format", "offset", "source", "strides", "swapped")
+
+    def __init__(
+        self,
+        source: Source,
+        offset: int,
+        fmt: Format,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...] | None = None,
+        swapped: bool = False,
+    ) -> None:
+        if math.prod(filter(None, shape)) * fmt.size >= 2**63:
+            raise UnreadableError(f"its shape, {list(shape)}, is impossible")
+        self.source, self.offset, self.format = source, offset, fmt
+        self.swapped = swapped and fmt.size > 1
+        self.strides = dense_strides(shape, fmt.size) if strides is None else strides
+        if cost := _span(shape, self.strides, fmt.size):
+            source.require(offset + cost)
+        if strides is not None and cost:
+            if cost > CHUNK:
+                grid = _Grid(shape, strides, fmt.size, CHUNK)
+                cost = grid.count * _span(grid.tile, strides, fmt.size)
+            cost = max(cost, fmt.size * math.prod(itertools.compress(shape, strides)))
+        super().__init__(fmt.name, shape, cost, source.concurrent)
+
+    def parts(self) -> Iterable[Part]:
+        if self.cost <= CHUNK:
+            return [self._whole] if self.cost else []
+        grid = _Grid(self.shape, self.strides, self.format.size, CHUNK)
+        tiles = range(grid.count)
+        return [
+            functools.partial(self._tiles, grid, tiles[first : first + _CHUNKS_IN_A_PART])
+            for first in tiles[::_CHUNKS_IN_A_PART]
+        ]
+
+    def region(self, box: Box) -> NDArray[Any]:
+        """Any box will do."""
+        values = np.empty(box.shape, self.format.dtype)
+        grid = _Grid(box.shape, self.strides, self.format.size, CHUNK)
+        memory = np.empty(_span(grid.tile, self.strides, self.format.size), np.uint8)
+        for tile in map(grid.box, range(grid.count)):
+            buffer = self._load(Box(shifted(box.origin, tile.origin), tile.shape), memory)
+            values[tile.slices()] = buffer._replace(swapped=False).as_array()
+        if self.swapped:  # By hand, because ml_dtypes' types have no byte order.
+            numbers = values.reshape(-1).view(np.uint8).reshape(-1, self.format.real.size)
+            numbers[:] = numbers[:, ::-1]
+        return values
+
+    def _whole(self) -> Iterable[Piece]:
+        box = Box((0,) * len(self.shape), self.shape)
+        return [Piece(self._load(box, np.empty(self.cost, np.uint8)), in_order(self.shape))]
+
+    def _tiles(self, grid: _Grid, numbers: range) -> Iterator[Piece]:
+        memory = np.empty(max(CHUNK, self.format.size), np.uint8)
+        for box in map(grid.box, numbers):
+            yield _placed(self._load(box, memory), box.origin)
+
+    def _load(self, box: Box, memory: NDArray[np.uint8]) -> Buffer:
+        start = self.offset + sum(map(int.__mul__, box.origin, self.strides))
+        span = _span(box.shape, self.strides, self.format.size)
+        self.source.fill(start, memory.data[:span])
+        if self.source.progress is not None:
+            self.source.progress(span)
+        address = Buffer.from_array(memory).address
+        layout = self.format, box.shape, self.strides
+        return Buffer(address, *layout, memory, False, "cpu", self.swapped)
+
+
+class Computed(Stored):
+    """Values that are worked out from those of another tensor, as quantized ones are."""
+
+    __slots__ = ("_compute",)
+
+    def __init__(
+        self,
+        dtype: str,
+        shape: tuple[int, ...],
+        basis: Stored,
+        compute: Callable[[Box], NDArray[Any]],
+    ) -> None:
+        super().__init__(dtype, shape, max(basis.cost, 4 * math.prod(shape)), basis.concurrent)
+        self._compute = compute
+
+    def region(self, box: Box) -> NDArray[Any]:
+        with np.errstate(all="ignore"):
+            return np.asarray(self._compute(box))
+
+
+def encoded(
+    dtype: str,
+    shape: tuple[int, ...],
+    blocks: Strided,
+    decode: Callable[[NDArray[np.uint8]], NDArray[Any]],
+) -> Stored:
+    """Each row of ``blocks`` holds the same number of values, in row-major order."""
+
+    def compute(box: Box) -> NDArray[Any]:
+        each, count = math.prod(shape) // blocks.shape[0], math.prod(box.shape)
+        first, skipped = divmod(sum(map(int.__mul__, box.origin, dense_strides(shape, 1))), each)
+        rows = blocks.region(Box((first, 0), (-(-(skipped + count) // each), blocks.shape[1])))
+        return decode(rows).reshape(-1)[skipped : skipped + count].reshape(box.shape)
+
+    return Computed(dtype, shape, blocks, compute)
+
+
+def packed(data: Strided, fmt: Format, bits: int, shape: tuple[int, ...]) -> Stored:
+    """Values narrower than a byte, in a dense run of bytes."""
+    unit = math.lcm(bits, 8) // 8
+    rows = Strided(data.source, data.offset, data.format, (math.prod(data.shape) // unit, unit))
+    return encoded(fmt.name, shape, rows, lambda raw: unpack(raw.ravel(), bits, fmt).as_array())
+
+
+class Assembled(Stored):
+    """Chunks, each with the index of its first element in the whole."""
+
+    __slots__ = ("_chunks", "_format")
+
+    def __init__(self, shape: tuple[int, ...], chunks: Sequence[tuple[Index, Strided]]) -> None:
+        self._chunks, self._format = chunks, chunks[0][1].format
+        for origin, chunk in chunks:
+            fits = len(origin) == len(chunk.shape) == len(shape) and (
+                not chunk.cost or all(map(int.__le__, shifted(origin, chunk.shape), shape))
+            )
+            if not fits or chunk.format is not self._format:
+                raise UnreadableError("its chunks do not fit its shape and dtype")
+        cost, concurrent = sum(c.cost for _, c in chunks), all(c.concurrent for _, c in chunks)
+        super().__init__(self._format.name, shape, cost, concurrent)
+
+    def parts(self) -> Iterable[Part]:
+        def pieces(origin: Index, part: Part) -> Iterator[Piece]:
+            return (moved(piece, functools.partial(shifted, origin)) for piece in part())
+
+        return [
+            functools.partial(pieces, origin, part)
+            for origin, chunk in self._chunks
+            for part in chunk.parts()
+        ]
+
+    def region(self, box: Box) -> NDArray[Any]:
+        values = np.zeros(box.shape, self._format.dtype)
+        for origin, chunk in self._chunks:
+            low = tuple(map(max, origin, box.origin))
+            high = map(min, shifted(origin, chunk.shape), shifted(box.origin, box.shape))
+            shape = tuple(map(int.__sub__, high, low))
+            if min(shape, default=1) > 0:
+                there, here = (tuple(map(int.__sub__, low, at)) for at in (origin, box.origin))
+                values[Box(here, shape).slices()] = chunk.region(Box(there, shape))
+        return values
+
+
+class Masked(Stored):
+    """Only the values that ``mask`` does not hide count."""
+
+    __slots__ = ("_mask", "_values")
+
+    def __init__(self, values: Stored, mask: Stored) -> None:
+        super().__init__(values.dtype, values.shape, values.cost, False)
+        self._values, self._mask = values, mask
+
+    def region(self, box: Box) -> NDArray[Any]:
+        values = self._values.region(box)
+        values[self._mask.region(box)] = 0
+        return values
+
+    def _pieces(self, box: Box) -> Iterable[Piece]:
+        values, shown = self._values.region(box), ~self._mask.region(box)
+
+        def locate(first: int) -> tuple[Index, int]:
+            return shifted(box.origin, unravel(int(np.flatnonzero(shown)[first]), box.shape)), first
+
+        return [Piece(Buffer.from_array(values[shown]), locate)]

@@ -1,0 +1,99 @@
+"""The checkpoints of a run, one line each, and which is the last clean one."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Container, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from ..protocol import Stats
+from .document import Document, Fields, Line, Row, Table, Tone
+from .summary import headline, is_float, largest, number
+
+if TYPE_CHECKING:
+    from .report import Report
+
+_TONES: dict[str, Tone] = {"clean": "plain", "nonfinite": "bad", "unread": "bad"}
+_WORDS = {"nonfinite": "NaN or Inf", "empty": "no weights"}
+
+
+class Checkpoint(NamedTuple):
+    name: str
+    run: str
+    step: int | None
+    epoch: int | None
+    ordered: bool
+    verdict: str
+    num_tensors: int
+    num_bad: int
+    largest: float | None
+    first_problem: str | None
+
+
+def judge(
+    names: Sequence[str], tensors: Mapping[str, Stats], bad: Container[str], unread: Container[str]
+) -> tuple[str, int, int, float | None, str | None]:
+    """The last five fields of a Checkpoint, from the names of all that is in its files."""
+    failed, missed = [n for n in names if n in bad], [n for n in names if n in unread]
+    floats = [tensors[name] for name in names if name in tensors and is_float(tensors[name])]
+    # A save that died after the random state and the arguments is nothing to resume from.
+    verdict = "nonfinite" if failed else "unread" if missed else "clean" if floats else "empty"
+    size = max((largest(stats) for stats in floats if stats.max is not None), default=None)
+    return verdict, len(names) - len(missed), len(failed), size, next(iter(failed + missed), None)
+
+
+def last_clean(checkpoints: Sequence[Checkpoint]) -> str | None:
+    clean = [each.name for each in checkpoints if each.ordered and each.verdict == "clean"]
+    return clean[-1] if clean else None
+
+
+def describe(report: Report) -> Document:
+    lines, *closing = table(report._checkpoints)
+    blocks: Document = [headline(report, None), lines]
+    if report.unread:
+        blocks.append(Fields(list(report.unread.items()), "Could not read:", "bad"))
+    listed = sum(each.num_bad for each in report._checkpoints)
+    if report.bad:
+        elsewhere = "Some bad tensors are in other files. " if listed < len(report.bad) else ""
+        blocks.append(
+            Line(f"{elsewhere}Scan one checkpoint, or add --all, to see every tensor.", "dim")
+        )
+    return blocks + closing
+
+
+def table(checkpoints: Sequence[Checkpoint]) -> Document:
+    cells = [_cells(each) for each in checkpoints]
+    headers = (
+        "checkpoint",
+        "epoch",
+        "step",
+        "verdict",
+        "tensors",
+        "bad",
+        "largest",
+        "first bad tensor",
+    )
+    shown = [column for column in range(len(headers)) if any(row[column] for row in cells)]
+    rows = [
+        Row([row[column] for column in shown], _TONES.get(each.verdict, "warn"))
+        for row, each in zip(cells, checkpoints, strict=True)
+    ]
+    numeric = [place for place, column in enumerate(shown) if column in (1, 2, 4, 5, 6)]
+    blocks: Document = [Table([headers[column] for column in shown], rows, numeric)]
+    runs = [list(run) for _, run in itertools.groupby(checkpoints, lambda each: each.run)]
+    for run in runs:
+        where = f" in {run[0].run}" if len(runs) > 1 else ""
+        if (name := last_clean(run)) is None:
+            blocks.append(Line(f"No checkpoint of a known step{where} is clean.", "bad"))
+        else:
+            blocks.append(Line(f"The last clean checkpoint{where} is {name}", "good"))
+    return blocks
+
+
+def _cells(each: Checkpoint) -> list[str]:
+    problem = (each.first_problem or "") if each.num_bad else ""
+    for separator in ":/\\":
+        problem = problem.removeprefix(each.name + separator)
+    places = ("" if n is None else str(n) for n in (each.epoch, each.step))
+    counts = f"{each.num_tensors:,}", f"{each.num_bad:,}", number(each.largest)
+    return [each.name, *places, _WORDS.get(each.verdict, each.verdict), *counts, problem]
