@@ -12,7 +12,7 @@ from pathlib import Path
 
 from nanguard import registry
 
-_SECTIONS = ("throughput", "latency", "busy", "memory", "tracing", "scalers")
+_SECTIONS = ("throughput", "latency", "busy", "memory", "tracing", "scalers", "checkpoints")
 _ON_REQUEST = ("gpu",)
 _PACKAGES = ("nanguard", "numpy", "torch", "jax", "paddlepaddle", "cupy-cuda12x", "cupy-cuda13x")
 

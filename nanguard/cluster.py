@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from .survey import Spread
 
 _SECONDS_TO_CONNECT = 5
-SECONDS_WITHOUT_WORKERS = 60
+_SECONDS_WITHOUT_WORKERS = 60
 
 
 @contextlib.contextmanager
@@ -70,7 +70,7 @@ def _result(client: Any, future: Any) -> list[Result]:
                 f"the Dask cluster could not finish the scan: {error!r}. Its scheduler and "
                 "workers must stay up, and have this version of nanguard"
             ) from None
-        if time.monotonic() - last_worker > SECONDS_WITHOUT_WORKERS:
+        if time.monotonic() - last_worker > _SECONDS_WITHOUT_WORKERS:
             raise ConnectionError(
-                f"the Dask cluster has had no workers for {SECONDS_WITHOUT_WORKERS} seconds"
+                f"the Dask cluster has had no workers for {_SECONDS_WITHOUT_WORKERS} seconds"
             )

@@ -70,10 +70,12 @@ def measure(views: Sequence[View]) -> list[Measurement]:
     ]
 
 
-def tallied(pieces: Iterable[Piece]) -> Partial:
+def tallied(
+    pieces: Iterable[Piece], stats: Callable[[list[Buffer]], list[Tally]] = dispatch.stats
+) -> Partial:
     total, first, nearby = None, None, _NOTHING_NEARBY
     for buffer, locate in pieces:
-        (tally,) = dispatch.stats([buffer])
+        (tally,) = stats([buffer])
         total = tally if total is None else total.then(tally)
         if tally.first_bad is not None:
             index, position = locate(tally.first_bad)

@@ -37,7 +37,7 @@ _HOLDERS = (
 _HARMLESS = ("datetime.", "zoneinfo.", "uuid.", "re.", "dill.", "cloudpickle.", "sentencepiece.")
 _LONGEST_DIGEST = 64
 _LONGEST_NAME = 2000
-_MOST_VISITS = 4
+_MOST_VISITS = 16
 """A shared container goes by this many of its names. All of them could be exponentially many."""
 
 
@@ -59,6 +59,8 @@ class Walk:
     def __init__(self, find: Callable[[Any], Storage], embedded: Embedded, *, paddle: bool) -> None:
         self._tensors, self._embedded, self._paddle = Tensors(find), embedded, paddle
         self._found = 0
+        self._plain: dict[Record, Stored] = {}
+        """An array that has several names is listed under all, and measured once."""
 
     def entries(self, root: Any) -> Iterator[Entry]:
         marks = pickled_numpy.PADDLE_NAMES, pickled_numpy.PADDLE_SLICES
@@ -102,7 +104,7 @@ class Walk:
         if isinstance(value, (Stored, UnreadableError)):
             return value
         if isinstance(value, Array):
-            return self._array(value)
+            return pickled_numpy.children(value, paddle=self._paddle)
         if type(value) in (list, tuple):
             return enumerate(value)
         if type(value) is Row:
@@ -120,10 +122,15 @@ class Walk:
 
     def _record(self, record: Record) -> Stored | Children:
         maker = record.maker
-        if array := pickled_numpy.paddle_tensor(record):
-            return pickled_numpy.children(array, paddle=True)
-        if array := pickled_numpy.parse(record):
-            return self._array(array)
+        if record in self._plain:
+            return self._plain[record]
+        from_paddle = pickled_numpy.paddle_tensor(record)
+        if array := from_paddle or pickled_numpy.parse(record):
+            found = pickled_numpy.children(array, paddle=self._paddle or from_paddle is not None)
+            match found:
+                case [("", Stored() as only)]:
+                    return self._plain.setdefault(record, only)
+            return found
         if maker == FROM_BYTES:
             return self._tensors.whole(record)
         if maker.startswith("torch._utils._rebuild_parameter") and record.args:
@@ -131,6 +138,8 @@ class Walk:
             if type(data) is Record and (tensor := self._tensors.rebuild(data)):
                 data = copy.copy(tensor)
                 data.is_parameter = True
+                if len(record.args) <= 3:
+                    return self._plain.setdefault(record, data)
             return [("", data), *(("", state) for state in _parts_of(record.args[3:4]))]
         if maker.startswith("torch._tensor._rebuild_from_type"):
             return self._subclass(record)
@@ -139,9 +148,6 @@ class Walk:
         if maker in _HOLDERS:
             return [*(("", arg) for arg in record.args[:1]), *enumerate(record.items or ())]
         return _unknown(record)
-
-    def _array(self, array: Array) -> Children:
-        return pickled_numpy.children(array, paddle=self._paddle)
 
     def _mapping(self, record: Record) -> Iterator[Any]:
         named = fields(record)

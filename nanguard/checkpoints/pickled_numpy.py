@@ -59,8 +59,10 @@ def parse(record: Record) -> Array | None:
         match record.args:
             case (dtype, data):
                 return Array((), _dtype(dtype), False, data)
-    elif maker == "array._array_reconstructor":
+    elif maker in ("array._array_reconstructor", "array.array"):
         match record.args:
+            case ("f" | "d", list(numbers)):
+                return Array((len(numbers),), np.dtype(object), False, numbers)
             case (_, "f" | "d" as code, int(machine), data) if source := as_bytes(data):
                 dtype = np.dtype((">" if machine % 2 else "<") + code)
                 return Array((source.size // dtype.itemsize,), dtype, False, data)

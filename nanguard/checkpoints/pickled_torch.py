@@ -125,8 +125,7 @@ class Tensors:
             raise malformed()
         key = storage.source, fmt, offset, shape, steps
         if key not in self._made:
-            # The stride of an axis of one element may be anything.
-            strides = tuple(fmt.size * step * (n > 1) for n, step in zip(shape, steps, strict=True))
+            strides = tuple(fmt.size * step for step in steps)
             place = storage.source, offset * fmt.size
             self._made[key] = Strided(*place, fmt, shape, strides, storage.swapped)
         return self._made[key]

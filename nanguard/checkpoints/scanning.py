@@ -11,17 +11,18 @@ from typing import NamedTuple
 from .. import registry
 from ..errors import UnreadableError
 from ..formats import Format
-from ..measure import Nearby, Partial, combined, tallied
-from ..protocol import Stats, Tally
+from ..measure import Measurement, Nearby, Partial, combined, measure, tallied
+from ..protocol import Buffer, Stats, Tally
 from ..report.fitting import Losses, losses
 from ..views import Piece
 from . import readers
 from .discovery import WeightFile
-from .stored import Part, Stored
+from .stored import Part, Stored, Strided
 from .stream import Progress, Stream, unreadable
 
 _LEAST_SHARED = 128 << 10  # Below it, the time goes to Python, and threads only take turns.
 _MOST_THREADS = 8
+_BATCH = 64
 
 
 class Measured(NamedTuple):
@@ -49,20 +50,39 @@ def scan(
             source = Stream(handle, os.fstat(handle.fileno()).st_size, progress)
             entries = [(n, None if skips(n) else each) for n, each in readers.read(file, source)]
             tensors = list(dict.fromkeys(each for _, each in entries if isinstance(each, Stored)))
-            figures = dict(zip(tensors, _measure(tensors, fits), strict=True))
+            figures = _measure(tensors, fits)
     except OSError as error:
         return [("", unreadable(error).reason)]
     return [(name, figures[each] if isinstance(each, Stored) else each) for name, each in entries]
 
 
-def _measure(tensors: Sequence[Stored], fits: Format | None) -> Iterator[Measured | str]:
+def _measure(tensors: Sequence[Stored], fits: Format | None) -> dict[Stored, Measured | str]:
     large = {t: list(t.parts()) for t in tensors if t.concurrent and t.cost >= _LEAST_SHARED}
     shared = iter(_in_threads([part for parts in large.values() for part in parts], fits))
+    figures: dict[Stored, Measured | str] = {}
+    small: dict[Stored, Buffer] = {}
+    # In the file's order, because a compressed source cannot step back.
     for tensor in tensors:
         if tensor in large:
-            yield _total(tensor, [next(shared) for _ in large[tensor]])
+            figures[tensor] = _total(tensor, [next(shared) for _ in large[tensor]])
+        elif isinstance(tensor, Strided) and tensor.cost < _LEAST_SHARED:
+            try:
+                small[tensor] = tensor.whole()
+            except UnreadableError as error:
+                figures[tensor] = error.reason
         else:
-            yield _total(tensor, (_outcome(part, fits) for part in tensor.parts()))
+            figures[tensor] = _total(tensor, (_outcome(part, fits) for part in tensor.parts()))
+        if len(small) == _BATCH or tensor is tensors[-1]:
+            results = measure(list(small.values()))
+            for (each, buffer), result in zip(small.items(), results, strict=True):
+                figures[each] = _measured(each, result, losses(buffer, fits) if fits else None)
+            small.clear()
+    return figures
+
+
+def _measured(tensor: Stored, result: Measurement, lost: Losses | None) -> Measured:
+    stats, tally, nearby = result
+    return Measured(stats, tally, nearby() if nearby else None, tensor.is_parameter, lost)
 
 
 def _total(tensor: Stored, outcomes: Iterable[_Outcome]) -> Measured | str:
@@ -73,8 +93,7 @@ def _total(tensor: Stored, outcomes: Iterable[_Outcome]) -> Measured | str:
         partials.append(outcome[0])
         if outcome[1] is not None:
             lost = outcome[1].plus(lost)
-    stats, tally, nearby = combined(tensor.dtype, tensor.shape, "cpu", partials)
-    return Measured(stats, tally, nearby() if nearby else None, tensor.is_parameter, lost)
+    return _measured(tensor, combined(tensor.dtype, tensor.shape, "cpu", partials), lost)
 
 
 def _outcome(part: Part, fits: Format | None) -> _Outcome:
@@ -87,7 +106,8 @@ def _outcome(part: Part, fits: Format | None) -> _Outcome:
             yield piece
 
     try:
-        return tallied(part() if fits is None else counted(fits)), lost
+        pieces = part() if fits is None else counted(fits)
+        return tallied(pieces, registry.host_backend().stats), lost
     except UnreadableError as error:
         return error.reason
 
@@ -107,7 +127,7 @@ def _in_threads(parts: Sequence[Part], fits: Format | None) -> list[_Outcome]:
         finally:  # After an interrupt, the others stop too.
             waiting.clear()
 
-    allowed = registry.require("cpu").threads() if len(parts) > 1 else ""
+    allowed = registry.host_backend().threads() if len(parts) > 1 else ""
     count = min(int(allowed) if allowed.isdecimal() else 1, len(parts), _MOST_THREADS)
     with ThreadPoolExecutor(_MOST_THREADS) as pool:
         helpers = [pool.submit(work) for _ in range(count - 1)]

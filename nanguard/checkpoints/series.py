@@ -29,7 +29,9 @@ _PIECE = re.compile(
 _COUNT = re.compile(
     r"(?<![a-z])(?:checkpoint|ckpt|chkpt|snapshot)[-_.]?(\d{1,18})(?:[-_](\d{1,18}))?"
 )
-_BARE = re.compile(r"(?:^|[-_.])(\d{1,18})$|^model(\d{1,18})$")
+_BARE_FILE = re.compile(r"(?:^|[-_.]|^model)(\d{1,18})$")
+# Not any word, because a pipeline has folders such as text_encoder_2.
+_BARE_FOLDER = re.compile(r"(?:^|(?:model|save|saved|weights)[-_.]?)(\d{1,18})$")
 _SUFFIXES = re.compile(r"(\.[a-z][a-z0-9]*)+$")
 _LAST = re.compile(r"(?<![a-z])(last|latest|final)(?![a-z])")
 _VERSION = re.compile(r"-v(\d+)$")
@@ -109,7 +111,8 @@ def _mark(name: str, is_folder: bool) -> _Mark:
             epoch = int(counted[1])
         step = int(counted[2] or counted[1])
     elif step is None and epoch is None and not name.endswith((".npy", ".distcp")):
-        step = int(bare[1] or bare[2]) if (bare := _BARE.search(rest)) else None
+        bare = (_BARE_FOLDER if is_folder else _BARE_FILE).search(rest)
+        step = int(bare[1]) if bare else None
     numbered = step is not None or epoch is not None
     version = _VERSION.search(stem)
     is_last = not numbered and _LAST.search(stem) is not None

@@ -105,7 +105,7 @@ class _Grid:
 class Strided(Stored):
     """``offset`` and ``strides`` are in bytes. No stride is negative."""
 
-    __slots__ = ("format", "offset", "source", "strides", "swapped")
+    __slots__ = ("_is_dense", "format", "offset", "source", "strides", "swapped")
 
     def __init__(
         self,
@@ -120,10 +120,16 @@ class Strided(Stored):
             raise UnreadableError(f"its shape, {list(shape)}, is impossible")
         self.source, self.offset, self.format = source, offset, fmt
         self.swapped = swapped and fmt.size > 1
-        self.strides = dense_strides(shape, fmt.size) if strides is None else strides
+        dense = dense_strides(shape, fmt.size)
+        if strides is not None and strides != dense:
+            # The stride of an axis of one element may be anything.
+            axes = zip(shape, strides, dense, strict=True)
+            strides = tuple(own if n > 1 and 0 not in shape else usual for n, own, usual in axes)
+        self._is_dense = strides in (None, dense)
+        self.strides = dense if strides is None else strides
         if cost := _span(shape, self.strides, fmt.size):
             source.require(offset + cost)
-        if strides is not None and cost:
+        if strides and cost and not self._is_dense:
             if cost > CHUNK:
                 grid = _Grid(shape, strides, fmt.size, CHUNK)
                 cost = grid.count * _span(grid.tile, strides, fmt.size)
@@ -131,20 +137,26 @@ class Strided(Stored):
         super().__init__(fmt.name, shape, cost, source.concurrent)
 
     def parts(self) -> Iterable[Part]:
-        if self.cost <= CHUNK:
-            return [self._whole] if self.cost else []
-        grid = _Grid(self.shape, self.strides, self.format.size, CHUNK)
-        tiles = range(grid.count)
+        pieces: Callable[[range], Iterable[Piece]] = self._runs
+        numbers = range(0, math.prod(self.shape), max(CHUNK // self.format.size, 1))
+        if not self._is_dense:
+            grid = _Grid(self.shape, self.strides, self.format.size, CHUNK)
+            pieces, numbers = functools.partial(self._tiles, grid), range(grid.count)
         return [
-            functools.partial(self._tiles, grid, tiles[first : first + _CHUNKS_IN_A_PART])
-            for first in tiles[::_CHUNKS_IN_A_PART]
+            functools.partial(pieces, numbers[first : first + _CHUNKS_IN_A_PART])
+            for first in range(0, len(numbers), _CHUNKS_IN_A_PART)
         ]
+
+    def whole(self) -> Buffer:
+        """For a tensor that is known to be small."""
+        span = _span(self.shape, self.strides, self.format.size)
+        return self._read(self.offset, span, self.shape, self.strides, _memory(span))
 
     def region(self, box: Box) -> NDArray[Any]:
         """Any box will do."""
         values = np.empty(box.shape, self.format.dtype)
         grid = _Grid(box.shape, self.strides, self.format.size, CHUNK)
-        memory = np.empty(_span(grid.tile, self.strides, self.format.size), np.uint8)
+        memory = _memory(_span(grid.tile, self.strides, self.format.size))
         for tile in map(grid.box, range(grid.count)):
             buffer = self._load(Box(shifted(box.origin, tile.origin), tile.shape), memory)
             values[tile.slices()] = buffer._replace(swapped=False).as_array()
@@ -153,24 +165,35 @@ class Strided(Stored):
             numbers[:] = numbers[:, ::-1]
         return values
 
-    def _whole(self) -> Iterable[Piece]:
-        box = Box((0,) * len(self.shape), self.shape)
-        return [Piece(self._load(box, np.empty(self.cost, np.uint8)), in_order(self.shape))]
+    def _runs(self, starts: range) -> Iterator[Piece]:
+        """The usual case, which a scan spends its time in, and so is kept short."""
+        size, count = self.format.size, math.prod(self.shape)
+        memory = _memory(min(starts.step, count) * size)
+        for start in starts:
+            length = min(starts.step, count - start)
+            run = self._read(self.offset + start * size, length * size, (length,), (size,), memory)
+            yield Piece(run, in_order(self.shape, start))
 
     def _tiles(self, grid: _Grid, numbers: range) -> Iterator[Piece]:
-        memory = np.empty(max(CHUNK, self.format.size), np.uint8)
+        memory = _memory(_span(grid.tile, self.strides, self.format.size))
         for box in map(grid.box, numbers):
             yield _placed(self._load(box, memory), box.origin)
 
-    def _load(self, box: Box, memory: NDArray[np.uint8]) -> Buffer:
+    def _load(self, box: Box, memory: Buffer) -> Buffer:
         start = self.offset + sum(map(int.__mul__, box.origin, self.strides))
         span = _span(box.shape, self.strides, self.format.size)
-        self.source.fill(start, memory.data[:span])
+        return self._read(start, span, box.shape, self.strides, memory)
+
+    def _read(self, start: int, span: int, shape: Index, strides: Index, memory: Buffer) -> Buffer:
+        self.source.fill(start, memory.owner.data[:span])
         if self.source.progress is not None:
             self.source.progress(span)
-        address = Buffer.from_array(memory).address
-        layout = self.format, box.shape, self.strides
-        return Buffer(address, *layout, memory, False, "cpu", self.swapped)
+        layout = self.format, shape, strides
+        return Buffer(memory.address, *layout, memory.owner, False, "cpu", self.swapped)
+
+
+def _memory(size: int) -> Buffer:
+    return Buffer.from_array(np.empty(size, np.uint8))
 
 
 class Computed(Stored):

@@ -252,7 +252,8 @@ class _Machine:
             case "a" | "e" | "\x90":  # APPEND, APPENDS, ADDITEMS
                 items = [stack.pop()] if code == "a" else self._since_mark()
                 if type(target := stack[-1]) is Record:
-                    target = target.items = target.items or []
+                    target.items = target.items or []
+                    target = target.items
                 target.extend(items)
             case "s" | "u":  # SETITEM, SETITEMS
                 flat = [stack.pop(-2), stack.pop()] if code == "s" else self._since_mark()
@@ -324,13 +325,13 @@ def fields(value: Any) -> dict[str, Any]:
 
 def sizes(value: Any) -> tuple[int, ...]:
     """A shape, an index or strides."""
-    match value:
-        case Record(maker="torch.Size", args=(inner,)):
-            value = inner
+    if type(value) is Record and value.maker == "torch.Size" and value.args:
+        value = value.args[0]
     if type(value) not in (tuple, list) or len(value) > limits.MOST_AXES:
         raise malformed()
-    if not all(type(n) is int and 0 <= n < 2**63 for n in value):
-        raise malformed()
+    for number in value:
+        if type(number) is not int or not 0 <= number < 2**63:
+            raise malformed()
     return tuple(value)
 
 

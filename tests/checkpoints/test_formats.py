@@ -12,14 +12,8 @@ import torch
 
 import nanguard as ng
 from nanguard import checkpoints
-from nanguard.checkpoints import stored
 from nanguard.survey import Survey
 from support import INF, NAN, assert_stats, values
-
-
-@pytest.fixture
-def small_chunks(monkeypatch):
-    monkeypatch.setattr(stored, "CHUNK", 100)
 
 
 def saved(tmp_path, tensors):

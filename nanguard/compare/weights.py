@@ -1,0 +1,136 @@
+"""Compares two checkpoints tensor by tensor, whatever their formats and however they are split."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable
+from pathlib import PurePath
+
+from ..checkpoints import find, readers, series
+from ..checkpoints.stored import Stored
+from ..checkpoints.stream import Reopened, unreadable
+from ..errors import UnreadableError
+from ..nest import join
+from ..report.summary import plural, shape_text
+from ..survey import UNNAMED
+from . import values
+from .result import Comparison, Difference, Tolerance
+
+Tensors = dict[str, Stored | None]
+"""``None`` for one that is unread, and so is not missing either."""
+
+_DEEPEST_PREFIX = 3
+
+
+def compare(a: str, b: str, tolerance: Tolerance) -> Comparison:
+    result = Comparison("tensor", a, b)
+    (first, all_of_a), (second, all_of_b) = _tensors(a, "A", result), _tensors(b, "B", result)
+    first, second = _matched(first, second, result)
+    both_bad = 0
+    for name, one in first.items():
+        other = second.get(name)
+        if name not in second and one is not None and all_of_b:
+            result.differences.append(Difference("only_a", name, _described(one)))
+        if one is None or other is None:
+            continue
+        if one.shape != other.shape:
+            detail = f"{shape_text(one.shape)} in A, {shape_text(other.shape)} in B"
+            shapes = {"shape_a": one.shape, "shape_b": other.shape}
+            result.differences.append(Difference("shape", name, detail, extra=shapes))
+            continue
+        try:
+            difference, shared = values.compare(name, one, other, tolerance)
+        except UnreadableError as error:
+            result.unread[name] = error.reason
+            continue
+        result.compared += 1
+        both_bad += shared
+        result.differences += [difference] if difference else []
+    for name, other in second.items():
+        if name not in first and other is not None and all_of_a:
+            result.differences.append(Difference("only_b", name, _described(other)))
+    if both_bad:
+        result.notes.append(f"Both have the same NaN or Inf in {plural(both_bad, 'tensor')}.")
+    return result
+
+
+def _described(tensor: Stored) -> str:
+    return f"{tensor.dtype} {shape_text(tensor.shape)}"
+
+
+def _tensors(path: str, side: str, result: Comparison) -> tuple[Tensors, bool]:
+    """By name, and whether those are all: what is in an unread file is not known to be missing."""
+    listing = find([path])
+    if saved := series.checkpoints(listing):
+        raise ValueError(f"{path} holds several checkpoints, such as {saved[0].name}; name one")
+    problems = dict(listing.problems)
+    found: list[tuple[str, str, Stored | str]] = []
+    for file in listing.files:
+        try:
+            entries = readers.read(file, Reopened(file.path, None))
+        except OSError as error:
+            entries = [("", unreadable(error).reason)]
+        stem = str(PurePath(file.label).with_suffix("")) if len(listing.files) > 1 else UNNAMED
+        for name, content in entries:
+            if isinstance(content, str) and not name:
+                problems[file.label] = content
+            elif isinstance(content, Stored) and (parts := content.components()):
+                found += [(stem, join(name, key), part) for key, part in parts.items()]
+            else:
+                found.append((stem, name or stem, content))
+    if not (found or problems):
+        problems[path] = "it holds no tensors, so nothing was compared"
+    result.unread |= {f"{side}: {label}": reason for label, reason in problems.items()}
+
+    # A tensor goes by its file's name only where it must, so that shards match a single file.
+    holders = collections.Counter(name for _, name in {each[:2] for each in found})
+    repeats: collections.Counter[str] = collections.Counter()
+    tensors: Tensors = {}
+    for stem, own, content in found:
+        name = f"{stem}:{own}" if holders[own] > 1 else own
+        repeats[name] += 1
+        name += f"#{repeats[name]}" if repeats[name] > 1 else ""
+        tensors[name] = None if isinstance(content, str) else content
+        if isinstance(content, str):
+            result.unread[f"{side}: {name}"] = content
+    return tensors, not problems
+
+
+def _matched(first: Tensors, second: Tensors, result: Comparison) -> tuple[Tensors, Tensors]:
+    """Trainers and wrappers put ``state_dict.``, ``module.`` and the like before every name."""
+    if first.keys() & second.keys():
+        return first, second
+    if len(first) == len(second) == 1 and UNNAMED in (*first, *second):
+        name = next((name for name in (*first, *second) if name != UNNAMED), UNNAMED)
+        return dict.fromkeys([name], *first.values()), dict.fromkeys([name], *second.values())
+    stripped_a, stripped_b = _under_prefixes(first), _under_prefixes(second)
+    pairs = [(a, b) for a in stripped_a for b in stripped_b]
+    counts = {(a, b): len(stripped_a[a] & stripped_b[b]) for a, b in pairs}
+    a, b = max(pairs, key=lambda pair: (counts[pair], -len("".join(pair))))
+    # Most of one side, or else `encoder.weight` would be taken for `decoder.weight`.
+    is_wrapper = not (a and b) or counts[a, b] > 2
+    if not (is_wrapper and 2 * counts[a, b] > min(len(first), len(second))):
+        return first, second
+    for side, prefix in (("A", a), ("B", b)):
+        if prefix:
+            result.notes.append(f"Names in {side} were matched without their prefix {prefix!r}.")
+    return _without(first, a), _without(second, b)
+
+
+def _under_prefixes(names: Iterable[str]) -> dict[str, set[str]]:
+    """The commonest prefixes, each with the rest of the names that have it."""
+    under: dict[str, set[str]] = collections.defaultdict(set)
+    under[""] = set()
+    for name in names:
+        parts = name.split(".", _DEEPEST_PREFIX)
+        for depth in range(len(parts)):
+            under["".join(f"{part}." for part in parts[:depth])].add(".".join(parts[depth:]))
+    return dict(sorted(under.items(), key=lambda pair: -len(pair[1]))[:16])
+
+
+def _without(tensors: Tensors, prefix: str) -> Tensors:
+    """A name outside the prefix keeps its place, and a short name that it holds is not taken."""
+    return {
+        name if (short := name.removeprefix(prefix)) in tensors else short: tensor
+        for name, tensor in tensors.items()
+    }

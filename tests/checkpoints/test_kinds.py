@@ -1,0 +1,43 @@
+"""Every ordinary kind of checkpoint, scanned where no framework can be imported."""
+
+import json
+import warnings
+
+import pytest
+
+from support import run_python
+from support.checkpoints import KINDS
+
+SCAN = """
+import contextlib, io, json, sys
+sys.modules.update(dict.fromkeys(["torch", "jax", "paddle", "safetensors", "lightning"]))
+from nanguard.cli import main
+results = {{}}
+for name, path in {paths!r}.items():
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        status = main(["scan", "--json", path])
+    results[name] = status, json.loads(out.getvalue())
+print(json.dumps(results))
+"""
+
+
+@pytest.fixture(scope="module")
+def scanned(tmp_path_factory):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        paths = {name: str(k.write(tmp_path_factory.mktemp("k"))) for name, k in KINDS.items()}
+    return json.loads(run_python(SCAN.format(paths=paths)).stdout)
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_verdict_name_and_counts(scanned, name):
+    kind, (status, report) = KINDS[name], scanned[name]
+    assert status == ["clean", "nonfinite", "unreadable"].index(kind.expect), report
+    if kind.expect == "unreadable":
+        assert kind.name_part.lower() in json.dumps(report["unread"]).lower()
+        return
+    assert report["tensors"]
+    assert all(kind.name_part in bad for bad in report["bad"])
+    for key in ("num_nan", "num_inf"):
+        total = sum(report["tensors"][bad][key] for bad in report["bad"])
+        assert getattr(kind, key) in (None, total)

@@ -1,0 +1,141 @@
+"""A folder of checkpoints, and --fits."""
+
+import json
+
+import ml_dtypes
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import nanguard as ng
+from nanguard.cli import main
+from nanguard.formats import FORMATS
+from support import INF, NAN, values
+
+
+@pytest.fixture(autouse=True)
+def in_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def write(tmp_path, names):
+    """A name that ends in ! is of a file with a NaN."""
+    for name in names.split():
+        path = tmp_path / name.rstrip("!")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        safetensors.numpy.save_file({"w": values(3, *[(0, NAN)] * name.endswith("!"))}, path)
+
+
+def scanned(capsys, *arguments):
+    main(["scan", "--json", *arguments])
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("files", "order", "last_clean"),
+    [
+        ("step_9.pt step_10.pt step_100.pt!", None, "step_10.pt"),
+        ("b-loss=0.9-step=5.pt a-loss=0.1-step=70.pt", None, "a-loss=0.1-step=70.pt"),
+        ("epoch=3-step=400.ckpt epoch=10-step=1100.ckpt! last.ckpt! best.ckpt", None, "epoch=3"),
+        ("epoch=0-step=90.ckpt epoch=1-step=10.ckpt last.ckpt", None, "last.ckpt"),
+        ("model_0999.pth model_1000.pth! model_final.pth!", None, "model_0999.pth"),
+        ("run/500/w.bin! run/1000/w.bin!", "run/500 run/1000", None),
+        (
+            "model_5.pt adam_optim_5.pt model_10.pt adam_optim_10.pt!",
+            "model_5.pt model_10.pt",
+            "model_5",
+        ),
+        (
+            "checkpoint-500/m-00001-of-00002.bin checkpoint-500/m-00002-of-00002.bin "
+            "checkpoint-1000/m.bin checkpoint-1000/global_step1000/rank_0.pt! m.bin",
+            "checkpoint-500 checkpoint-1000 m.bin",
+            "checkpoint-500",
+        ),
+        ("0/ckpt-9.pt 0/ckpt-10.pt! 1/ckpt-9.pt 1/ckpt-10.pt!", None, "1/ckpt-9.pt"),
+    ],
+)
+def test_checkpoints_are_in_step_order(tmp_path, capsys, files, order, last_clean):
+    write(tmp_path, files)
+    data = scanned(capsys, ".")
+    names = (order or files).replace("!", "").split()
+    assert [each["name"] for each in data["checkpoints"]] == names
+    assert data["last_clean"] == (last_clean and next(n for n in names if n.startswith(last_clean)))
+    assert str(ng.Report.from_json(data)) == str(ng.scan("."))
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        "model-00001-of-00002.safetensors model-00002-of-00002.safetensors",
+        "consolidated.00.pth consolidated.01.pth",
+        "rng_state_0.pth rng_state_1.pth model.bin",
+        "mp_rank_00/model.pt mp_rank_01/model.pt",
+        "layer_01-model_00-model_states.pt layer_02-model_00-model_states.pt",
+        "text_encoder/model.bin text_encoder_2/model.bin text_encoder_3/model.bin",
+        "1_Pooling/model.bin 2_Dense/model.bin",
+        "step_5_rank0.pt step_5_rank1.pt",
+    ],
+)
+def test_the_pieces_of_one_checkpoint_are_not_a_series(tmp_path, capsys, files):
+    write(tmp_path, files)
+    assert "checkpoints" not in scanned(capsys, ".")
+
+
+def test_one_line_each_and_an_unread_checkpoint_is_not_clean(tmp_path, capsys):
+    write(tmp_path, "step_1.pt step_2.pt step_3.pt!")
+    (tmp_path / "step_4.pt").touch()
+    (tmp_path / "last.pt").symlink_to("step_3.pt")
+    np.save("step_5.npy", np.arange(3))
+    assert main(["scan", "."]) == 2
+    lines = capsys.readouterr().out.splitlines()
+    verdicts = ["clean", "clean", "NaN or Inf", "unread", "no weights", "NaN or Inf"]
+    assert all(verdict in line for verdict, line in zip(verdicts, lines[3:9], strict=True))
+    assert lines[-1] == "The last clean checkpoint is step_2.pt"
+
+
+def test_checkpoints_given_one_by_one_and_a_skipped_one(tmp_path, capsys):
+    write(tmp_path, "ckpt-9/w.pt ckpt-10/w.pt ckpt-11/w.pt!")
+    paths = "ckpt-10", "ckpt-11", "ckpt-9"
+    assert scanned(capsys, *paths)["last_clean"] == "ckpt-10"
+    assert scanned(capsys, *paths, "--skip", "ckpt-10")["last_clean"] == "ckpt-9"
+
+
+NARROW = [n for n, f in FORMATS.items() if f.kind == "float" and f.size <= 2 and n[-3:] != "fnu"]
+
+
+@pytest.mark.parametrize("name", [n for n in NARROW if not FORMATS[n].always_finite])
+def test_fits_agrees_with_a_real_cast_at_every_boundary(capsys, name):
+    dtype = FORMATS[name].dtype
+    largest, tiny = (
+        np.array(getattr(ml_dtypes.finfo(dtype), k)) for k in ("max", "smallest_subnormal")
+    )
+    below = (largest.view(f"u{dtype.itemsize}") - 1).view(dtype)
+    edges = np.float32([1.5 * float(largest) - 0.5 * float(below), float(tiny) / 2, float(tiny)])
+    cases = np.concatenate([edges, np.nextafter(edges, 0), -np.nextafter(edges, np.float32(INF))])
+    np.savez("a.npz", **{str(number): case for number, case in enumerate(cases)})
+    with np.errstate(all="ignore"):
+        cast = cases.astype(dtype).astype(np.float64)
+    expected = {
+        str(number): {"overflow": int(value != 0), "flushed": int(value == 0), "nonzero": 1}
+        for number, value in enumerate(cast)
+        if value == 0 or not np.isfinite(value)
+    }
+    assert scanned(capsys, "a.npz", "--fits", name)["fits"]["tensors"] == expected
+
+
+def test_fits_lists_only_what_overflows_or_mostly_flushes(capsys):
+    arrays = {
+        "large": np.array([1, 7e4], ">f4"),
+        "tiny": [1e-9, 1e-9, 1, 0, 0, 0],
+        "some_tiny": [1e-9, 1, 1],
+        "mask": [0, -INF],
+        "count": [10**6],
+    }
+    np.savez("a.npz", **arrays)
+    assert main(["scan", "a.npz", "--fits", "fp16"]) == 0
+    listed = capsys.readouterr().out.partition("2 tensors would not fit float16")[2]
+    assert [line.split()[0] for line in listed.splitlines()[3:]] == ["large", "tiny"]
+    assert main(["scan", "a.npz", "--fits", "bfloat16"]) == 0
+    assert "Every tensor fits bfloat16" in capsys.readouterr().out
+    assert main(["scan", "a.npz", "--fits", "int8"]) == 2
+    assert "must be one of float32, float16" in capsys.readouterr().err
