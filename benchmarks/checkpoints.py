@@ -49,8 +49,10 @@ def run() -> None:
             ]:
                 before = None
                 for title, count in zip(titles, counts, strict=True):
-                    write(path, count, shape)
-                    took = take_turns({"ours": _scanning(path)}, rounds=5)["ours"]
+                    if count != _PER_GIB:
+                        write(path, count, shape)
+                    rounds = 3 if shape == _SHAPE else 1
+                    took = take_turns({"ours": _scanning(path)}, rounds)["ours"]
                     growth.append(_growth(f"{name}, {title}", took, before, path, shape == _SHAPE))
                     before = took
             path.unlink()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -30,8 +31,14 @@ def connected(address: str, progress: Progress | None = None) -> Iterator[Spread
         client = distributed.Client(address, timeout=_SECONDS_TO_CONNECT, set_as_default=False)
     except Exception as error:
         raise ConnectionError(f"no Dask scheduler answers at {address}: {error}") from None
-    with contextlib.closing(client):
+    # When it loses its scheduler, the client logs tracebacks that would bury our one line.
+    logger = logging.getLogger("distributed.client")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
         yield functools.partial(_spread, client, progress)
+    finally:
+        client.close()
+        logger.disabled = was_disabled
 
 
 def _spread(

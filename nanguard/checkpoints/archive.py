@@ -32,8 +32,10 @@ class Archive:
                 "it is a zip archive that is corrupt, or several end to end, as a .distcp file "
                 "without its .metadata is"
             )
-        self.expanded = sum(info.file_size for info in self.members)
-        limits.require_modest(self.expanded, source.size, "it decompresses")
+        expanded = sum(info.file_size for info in self.members)
+        limits.require_modest(expanded, source.size, "it decompresses")
+        # So that a reader can let go of each entry once used: there may be 100,000.
+        self._zip.filelist, self._zip.NameToInfo = [], {}
         # An open member remembers how far it has been decompressed.
         self._opened = functools.lru_cache(_OPEN_MEMBERS)(functools.partial(_open, self._zip))
 

@@ -34,7 +34,8 @@ _HOLDERS = (
     "torch._utils._rebuild_xla_tensor",
 )
 # Their bytes are known not to be numbers.
-_HARMLESS = ("datetime.", "zoneinfo.", "uuid.", "re.", "dill.", "cloudpickle.", "sentencepiece.")
+_HARMLESS: tuple[str, ...] = ("datetime.", "zoneinfo.", "uuid.", "re.", "numpy.dtype")
+_HARMLESS += ("dill.", "cloudpickle.", "sentencepiece.")
 _LONGEST_DIGEST = 64
 _LONGEST_NAME = 2000
 _MOST_VISITS = 16
@@ -155,11 +156,15 @@ class Walk:
         if pickled_numpy.PADDLE_SLICES in named:
             pairs = pickled_numpy.paddle_state(record)
         described = (_Owner("a dict with a dtype", 1),) if "dtype" in named else ()
+        is_module = "_parameters" in named
         del named
-        for key, value in pairs:
-            yield key, value, *described
-            if type(key) not in _ATOMS:  # An optimizer's state is keyed by the parameters.
-                yield "key", key
+        for number, (key, value) in enumerate(pairs):
+            if type(key) is str and key == "_flat_weights" and is_module:
+                continue  # A recurrent layer lists its parameters a second time.
+            # An optimizer's state is keyed by the parameters themselves.
+            yield number if type(key) is Record else key, value, *described
+            if type(key) not in _ATOMS:
+                yield f"{number}.key", key
         for arg in record.args:  # Python 2 passes an OrderedDict its items.
             is_pairs = type(arg) is list and all(type(p) is list and len(p) == 2 for p in arg)
             yield from arg if is_pairs else [("", arg)]

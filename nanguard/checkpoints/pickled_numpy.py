@@ -25,7 +25,8 @@ PADDLE_SLICES = "UnpackBigParamInfor@@"
 
 _MASKED = "numpy.ma.core._mareconstruct"
 _RECONSTRUCT = "numpy._core.multiarray._reconstruct"
-_JAX = re.compile(r"jax\..*\._reconstruct_array|jax\..*reconstruct_device_array")
+# Each is given NumPy's own function, its arguments, and the array's state.
+_WRAPPERS = ("._reconstruct_array", ".reconstruct_device_array", "._create_array")
 _TYPE_CODE = re.compile(r"[biufcSUVOMm]\d{1,9}")
 _MOST_FIELDS = 10_000
 _DEEPEST_FIELD = 16
@@ -42,7 +43,7 @@ class Array(NamedTuple):
 def parse(record: Record) -> Array | None:
     """``None`` if the record is not of an array."""
     maker, state = record.maker, record.state
-    if maker.startswith("jax.") and _JAX.fullmatch(maker):
+    if maker.startswith(("jax.", "dill.")) and maker.endswith(_WRAPPERS):
         maker, state = _RECONSTRUCT, record.args[2:3] and record.args[2]
     if maker in (_RECONSTRUCT, _MASKED):
         match state:
@@ -193,7 +194,7 @@ def _dtype(record: Any) -> np.dtype[Any]:
         if record.maker.endswith("_convert_to_stringdtype_kwargs"):
             return np.dtype(object)  # Its strings are pickled as a list.
         match record.maker, record.args, record.state:
-            case "numpy.dtype", (Global(name=name), *_), _:
+            case "numpy.dtype", (Global(name=name), *_), _ if name != "numpy.record":
                 if (fmt := FORMATS.get(name.rpartition(".")[2])) is None:
                     raise UnreadableError(f"it has an unknown dtype, {name}")
                 return fmt.dtype

@@ -90,7 +90,7 @@ class Tensors:
     def whole(self, value: Any) -> Stored:
         """A storage that no tensor we know of gives a shape to."""
         storage = self._find(value)
-        if storage.format.always_finite:
+        if storage.format.always_finite and storage.kind not in ("Long", "Bool"):
             raise UnreadableError("it is a storage of raw bytes, whose dtype is unknown")
         count = storage.source.size // storage.format.size
         return self._view(storage, storage.format, 0, (count,), (1,))

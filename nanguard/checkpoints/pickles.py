@@ -53,6 +53,7 @@ def read_torch(archive: Archive, folder: str, embedded: Embedded) -> Iterator[En
     members = {info.filename: info for info in archive.members}
     if len(members) < len(archive.members):
         raise UnreadableError("its zip archive has two members of one name")
+    archive.members.clear()
     order = b"little"
     if info := members.get(f"{folder}byteorder"):
         order = archive.checked(info).head(8)
@@ -61,9 +62,11 @@ def read_torch(archive: Archive, folder: str, embedded: Embedded) -> Iterator[En
 
     def records(stem: str) -> Open:
         def open_storage(key: str) -> Source:
-            if (info := members.get(f"{folder}{stem}/{key}")) is None:
+            if (name := f"{folder}{stem}/{key}") not in members:
                 raise UnreadableError("its storage is missing from the archive")
-            return archive.direct(info)
+            storage = archive.direct(members[name])
+            del members[name]
+            return storage
 
         return open_storage
 
@@ -77,7 +80,7 @@ def read_torch(archive: Archive, folder: str, embedded: Embedded) -> Iterator[En
             for name, content in walk(pickle.value, storages, embedded):
                 yield join("" if stem == "data" else stem, name), content
     for name in members:
-        if name.endswith("/data.pkl") and not name.startswith((folder + "data.", "__MACOSX/")):
+        if name.endswith("/data.pkl") and name != f"{folder}data.pkl":
             yield name, "it is another checkpoint in the same zip archive; unpack the archive"
 
 

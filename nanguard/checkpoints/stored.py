@@ -20,7 +20,8 @@ from .stream import Source
 # A chunk is still in the core's own cache when it is measured, and is too small for the backend
 # to start threads of its own.
 CHUNK = 768 << 10
-_CHUNKS_IN_A_PART = 8
+_CHUNKS_IN_A_PART = 16
+_REGIONS_IN_A_PART = 64
 
 Part = Callable[[], Iterable[Piece]]
 
@@ -46,7 +47,12 @@ class Stored:
 
     def parts(self) -> Iterable[Part]:
         """They cover it once, and are the same on every machine, so that sums are too."""
-        return (functools.partial(self._pieces, box) for box in boxes(self.shape, CHUNK // 6))
+        grid = _Grid(self.shape, dense_strides(self.shape, 1), 1, CHUNK // 6)
+
+        def pieces(numbers: range) -> Iterator[Piece]:
+            return (piece for box in map(grid.box, numbers) for piece in self._pieces(box))
+
+        return _in_parts(pieces, range(grid.count), _REGIONS_IN_A_PART)
 
     def region(self, box: Box) -> NDArray[Any]:
         """The values in one of ``boxes``."""
@@ -68,6 +74,11 @@ def boxes(shape: tuple[int, ...], most: int) -> Iterator[Box]:
     """Runs of at most ``most`` elements that cover a tensor in row-major order."""
     grid = _Grid(shape, dense_strides(shape, 1), 1, most)
     return map(grid.box, range(grid.count))
+
+
+def _in_parts(pieces: Callable[[range], Iterable[Piece]], numbers: range, each: int) -> list[Part]:
+    firsts = range(0, len(numbers), each)
+    return [functools.partial(pieces, numbers[first : first + each]) for first in firsts]
 
 
 def _placed(buffer: Buffer, origin: Index) -> Piece:
@@ -142,10 +153,7 @@ class Strided(Stored):
         if not self._is_dense:
             grid = _Grid(self.shape, self.strides, self.format.size, CHUNK)
             pieces, numbers = functools.partial(self._tiles, grid), range(grid.count)
-        return [
-            functools.partial(pieces, numbers[first : first + _CHUNKS_IN_A_PART])
-            for first in range(0, len(numbers), _CHUNKS_IN_A_PART)
-        ]
+        return _in_parts(pieces, numbers, _CHUNKS_IN_A_PART)
 
     def whole(self) -> Buffer:
         """For a tensor that is known to be small."""

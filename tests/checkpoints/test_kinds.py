@@ -29,6 +29,12 @@ def scanned(tmp_path_factory):
     return json.loads(run_python(SCAN.format(paths=paths)).stdout)
 
 
+def test_the_readers_are_not_imported_until_they_are_needed():
+    code = "import sys, nanguard.cli; print(*sys.modules)"
+    late = {"nanguard.checkpoints", "nanguard.compare", "gguf", "dask", "distributed"}
+    assert late.isdisjoint(run_python(code).stdout.split())
+
+
 @pytest.mark.parametrize("name", KINDS)
 def test_verdict_name_and_counts(scanned, name):
     kind, (status, report) = KINDS[name], scanned[name]

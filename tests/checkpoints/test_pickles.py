@@ -84,7 +84,10 @@ def test_arrays(scan, protocol, monkeypatch):
 def test_records_and_masked_arrays(scan, protocol):
     records = np.zeros(3, [("id", "i1"), ("label", "U3"), ("inner", [("xy", ">f4", 2)])])
     records["inner"]["xy"][2, 1] = NAN
-    report = scan({"records": records, "masked": np.ma.array(BAD, mask=np.isinf(BAD))}, protocol)
+    report = scan(
+        {"records": records.view(np.recarray), "masked": np.ma.array(BAD, mask=np.isinf(BAD))},
+        protocol,
+    )
     assert_stats(report["records.inner.xy"], records["inner"]["xy"])
     masked = report["masked"]
     assert (masked.numel, masked.num_inf, masked.first_bad) == (599, 0, (9, 2))
@@ -103,6 +106,7 @@ def test_containers_and_unknown_objects(scan, protocol):
         "namespace": argparse.Namespace(w=BAD),
         ("flat", "key"): BAD,
         "when": datetime.datetime(2020, 1, 2),
+        "unit": np.dtype("M8[ns]"),
         "digest": Plain(hashlib.sha256().digest()),
         "config": Plain(b'{"vocabulary": []}' * 100),
         "random": np.random.default_rng(0),

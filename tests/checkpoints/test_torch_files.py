@@ -196,7 +196,7 @@ def test_subclasses_nested_and_meta_tensors(path):
 
 @pytest.mark.parametrize("saver", ["zip", "legacy"])
 def test_a_whole_module_has_the_names_of_its_state_dict(path, saver):
-    model = nn.ModuleDict({"a": mlp(), "b": nn.ModuleList([nn.Linear(4, 4), nn.LayerNorm(4)])})
+    model = nn.ModuleDict({"a": mlp(), "b": nn.ModuleList([nn.Linear(4, 4), nn.LSTM(4, 4)])})
     model["again"] = model["b"][0]
     model.register_buffer("mask", torch.tensor([0, -INF]))
     model.gate = nn.Parameter(torch.tensor([0, -INF]))
