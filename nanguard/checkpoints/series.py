@@ -24,7 +24,8 @@ _EPOCH = _after("epochs?|ep"), _before("epochs")
 # A bare number is a step unless it counts the pieces of one checkpoint.
 _PIECE = re.compile(
     r"(?:-\d+-of-\d+|(?<![a-z])(?:rank|shard|part|layer|block|expert|stage|chunk|worker|node|gpu"
-    r"|tp|pp|dp|mp|seed|fold|run|version|v|states?|consolidated|fp|bf|int)[-_=. ]?\d+)"
+    r"|tp|pp|dp|mp|seed|fold|run|version|v|states?|consolidated|fp|bf|int"
+    r"|data|sample|file|split|encoder)[-_=. ]?\d+)"
 )
 _COUNT = re.compile(
     r"(?<![a-z])(?:checkpoint|ckpt|chkpt|snapshot)[-_.]?(\d{1,18})(?:[-_](\d{1,18}))?"

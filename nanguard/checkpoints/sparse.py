@@ -11,9 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import UnreadableError
+from ..formats import FORMATS
 from ..protocol import Buffer
 from ..views import Coordinates, Piece, scattered
 from .stored import Box, Part, Stored, Strided, boxes
+from .stream import in_memory
 
 _BLOCK = 1 << 16
 _INDEX_NAMES = {
@@ -50,7 +52,9 @@ class Sparse(Stored):
 
     def components(self) -> dict[str, Stored]:
         indices = zip(_INDEX_NAMES[self._layout], self._indices, strict=True)
-        return {**dict(indices), "values": self._values}
+        extents = in_memory(np.array(self.shape, np.int64).tobytes())
+        shape = Strided(extents, 0, FORMATS["int64"], (len(self.shape),))
+        return {"shape": shape, **dict(indices), "values": self._values}
 
     def parts(self) -> Iterable[Part]:
         return (functools.partial(self._pieces, box) for box in boxes(self._values.shape, _BLOCK))

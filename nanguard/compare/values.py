@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..checkpoints import limits
 from ..checkpoints.stored import Box, Stored, boxes
 from ..formats import FORMATS, Format, Range, range_of
 from ..protocol import Buffer, Index
@@ -32,6 +34,7 @@ def compare(
     name: str, a: Stored, b: Stored, tolerance: Tolerance
 ) -> tuple[Difference | None, bool]:
     """Also tells whether both have the same NaN or Inf somewhere."""
+    limits.require_modest(math.prod(a.shape), max(a.cost, b.cost), "it expands")
     pair = _Pair(a, b, tolerance)
     with np.errstate(all="ignore"):
         for box in boxes(a.shape, _REGION):

@@ -190,6 +190,11 @@ def test_quantized_and_sparse_tensors(diff, tmp_path):
     assert summary(diff("a.pt", "b.pt")[1]) == [("w.indices", "drift")]
 
 
+def test_a_vast_expanded_tensor_is_refused(diff):
+    torch.save({"w": torch.ones(1).expand(10**12)}, "a.pt")
+    assert "the limit is" in diff("a.pt", "a.pt")[1]["unread"]["w"]
+
+
 def test_tensors_are_not_loaded_into_memory(diff, tmp_path):
     array = np.ones((8192, 4096), np.float32)
     np.save("a.npy", array)
