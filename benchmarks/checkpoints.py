@@ -1,12 +1,13 @@
 """Scanning cached checkpoint files: speed, private memory, and how the time grows. Linux only.
 
-It writes up to 10 GiB at a time to the temporary folder, and needs the memory to cache that.
+It writes up to 11 GiB at a time to the temporary folder, and needs the memory to cache that.
 """
 
 from __future__ import annotations
 
 import functools
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -23,6 +24,7 @@ import nanguard as ng
 
 _SHAPE = (4096, 1024)  # 16 MiB of float32.
 _PER_GIB = 64
+_MANY = 10_000
 _MEMORY_TARGET = 200
 # In a process of its own, with no framework loaded. The peak counts shared libraries too.
 _PEAK = """
@@ -31,6 +33,8 @@ assert nanguard.scan(sys.argv[1]).ok
 print(re.findall(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[0])
 """
 
+_Write = Callable[[Path, int, tuple[int, ...]], None]
+
 
 def run() -> None:
     speed, growth = [], []
@@ -38,28 +42,34 @@ def run() -> None:
         for name, (write, load) in _FORMATS.items():
             path = Path(folder, name)
             write(path, _PER_GIB, _SHAPE)
+            os.sync()  # Or the kernel would be writing the file out during the timing.
             theirs = functools.partial(_load_and_test, load, path)
             seconds = take_turns({"ours": _scanning(path), "theirs": theirs}, rounds=7, budget=20)
             ratio = seconds["theirs"] / seconds["ours"]
             times = (f"{seconds[each]:.3f}" for each in ("ours", "theirs"))
             speed.append((name, *times, f"{ratio:.1f}", "10", verdict(ratio >= 10)))
-            for titles, counts, shape in [
-                (("1 GiB", "10 GiB"), (_PER_GIB, 10 * _PER_GIB), _SHAPE),
-                (("10,000 tensors", "100,000 tensors"), (10_000, 100_000), (4, 4)),
-            ]:
-                before = None
-                for title, count in zip(titles, counts, strict=True):
-                    if count != _PER_GIB:
-                        write(path, count, shape)
-                    rounds = 3 if shape == _SHAPE else 1
-                    took = take_turns({"ours": _scanning(path)}, rounds)["ours"]
-                    growth.append(_growth(f"{name}, {title}", took, before, path, shape == _SHAPE))
-                    before = took
-            path.unlink()
+            growth += _tenfold(path, write, ("1 GiB", "10 GiB"), _PER_GIB, _SHAPE)
+            growth += _tenfold(path, write, ("10,000 tensors", "100,000 tensors"), _MANY, (4, 4))
     headers = "file", "scan, s", "load and torch.isfinite, s", "ratio", "target", ""
     print_table("Scanning a cached 1 GiB file", headers, speed)
     headers = "file", "s", "times the row above", "peak MiB", "target", ""
     print_table("Ten times the size, or ten times the tensors", headers, growth)
+
+
+def _tenfold(
+    path: Path, write: _Write, titles: tuple[str, str], count: int, shape: tuple[int, ...]
+) -> list[list[str]]:
+    paths = dict(zip(titles, (path, path.with_suffix(".tenfold")), strict=True))
+    for each, factor in zip(paths.values(), (1, 10), strict=True):
+        write(each, factor * count, shape)
+    os.sync()
+    large = shape == _SHAPE
+    seconds = take_turns({t: _scanning(each) for t, each in paths.items()}, 3 if large else 1)
+    rows = []
+    for (title, each), before in zip(paths.items(), (None, seconds[titles[0]]), strict=True):
+        rows.append(_growth(f"{path.name}, {title}", seconds[title], before, each, large))
+        each.unlink()
+    return rows
 
 
 def _growth(title: str, took: float, before: float | None, path: Path, large: bool) -> list[str]:
@@ -108,7 +118,7 @@ def _write_torch(path: Path, count: int, shape: tuple[int, ...]) -> None:
         raise AssertionError("torch.save wrote shared memory only once")
 
 
-_FORMATS: dict[str, tuple[Callable[[Path, int, tuple[int, ...]], None], Callable[[Path], Any]]] = {
+_FORMATS: dict[str, tuple[_Write, Callable[[Path], Any]]] = {
     "safetensors": (_write_safetensors, safetensors.torch.load_file),
     "torch": (_write_torch, functools.partial(torch.load, weights_only=True)),
 }
