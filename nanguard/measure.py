@@ -73,15 +73,15 @@ def measure(views: Sequence[View]) -> list[Measurement]:
 def tallied(
     pieces: Iterable[Piece], stats: Callable[[list[Buffer]], list[Tally]] = dispatch.stats
 ) -> Partial:
-    total, first, nearby = None, None, _NOTHING_NEARBY
+    tallies, first, nearby = [], None, _NOTHING_NEARBY
     for buffer, locate in pieces:
         (tally,) = stats([buffer])
-        total = tally if total is None else total.then(tally)
+        tallies.append(tally)  # Added up later: each piece pushes Python out of the cache.
         if tally.first_bad is not None:
             index, position = locate(tally.first_bad)
             if first is None or index < first:  # Now, because the next piece may overwrite it.
                 first, nearby = index, _nearby(buffer, position, index)
-    return Partial(total or Tally(), first, nearby)
+    return Partial(functools.reduce(Tally.then, tallies or [Tally()]), first, nearby)
 
 
 def combined(

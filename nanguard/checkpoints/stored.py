@@ -19,7 +19,7 @@ from .stream import Source
 
 # A chunk is still in the core's own cache when it is measured, and is too small for the backend
 # to start threads of its own.
-CHUNK = 768 << 10
+CHUNK = 1000 << 10
 _CHUNKS_IN_A_PART = 16
 _REGIONS_IN_A_PART = 64
 
