@@ -12,7 +12,17 @@ from pathlib import Path
 
 from nanguard import registry
 
-_SECTIONS = ("throughput", "latency", "busy", "memory", "tracing", "scalers", "checkpoints")
+_SECTIONS = (
+    "sweep",
+    "throughput",
+    "latency",
+    "busy",
+    "memory",
+    "tracing",
+    "guard",
+    "scalers",
+    "checkpoints",
+)
 _ON_REQUEST = ("gpu",)
 _PACKAGES = ("nanguard", "numpy", "torch", "jax", "paddlepaddle", "cupy-cuda12x", "cupy-cuda13x")
 

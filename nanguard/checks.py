@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 import math
 import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, overload
 
-from . import distributed, frameworks, nest, registry
+from . import distributed, frameworks, nest, shortcuts
 from .errors import NonFiniteError
 from .measure import any_nonfinite, measure
 from .protocol import Stats
@@ -16,12 +17,9 @@ from .report import Level, Report, announce, error_message, merging
 from .report.finding import Finding
 from .report.log import log
 from .survey import UNNAMED, Skip, Survey
-from .views import View
 
 T = TypeVar("T")
 
-_shortcuts: dict[type, Callable[[Any], bool | None]] = {}
-_MOST_SHORTCUTS = 1024
 _NO_SKIP = ()
 
 listeners: list[Callable[[dict[str, Any]], Finding | None]] = []
@@ -37,7 +35,7 @@ def all_finite(x: Any, *, group: Any = None) -> bool:
     """
     if group is not None:
         return _on_all_ranks(x, group)
-    verdict = (_shortcuts.get(type(x)) or _find_shortcut(type(x)))(x)
+    verdict = shortcuts.all_finite(x)
     return _all_finite(x) if verdict is None else verdict
 
 
@@ -50,26 +48,11 @@ def _on_all_ranks(x: Any, group: Any) -> bool:
     return finite
 
 
-def _find_shortcut(cls: type) -> Callable[[Any], bool | None]:
-    adapter = frameworks.adapter_for(cls)
-    if cls is float or adapter is None:
-        shortcut: Callable[[Any], bool | None] = math.isfinite if cls is float else _decline
-    elif (backend := registry.require("cpu").shortcuts) is None:
-        return _decline  # Not remembered: the backend may be changed.
-    else:
-        shortcut = adapter.shortcut(cls, backend) or _decline
-    if len(_shortcuts) < _MOST_SHORTCUTS:
-        _shortcuts[cls] = shortcut
-    return shortcut
-
-
-def _decline(x: Any) -> None:
-    return None
-
-
 def _all_finite(x: Any) -> Any:
+    if type(x) is float:
+        return math.isfinite(x)
     finite, tracing = True, None
-    views: list[View] = []
+    waiting: list[nest.Leaf] = []
     traced = []
     # The walk goes on after a bad value, so that an unreadable object is an error either way.
     for leaf in nest.walk(x):
@@ -79,16 +62,24 @@ def _all_finite(x: Any) -> Any:
             tracing = tracer
             traced.append(leaf.value)
         else:
-            views.append(leaf.view())
+            waiting.append(leaf)
             if leaf.fleeting:
-                finite = finite and not any_nonfinite(views)
-                views.clear()
-    finite = finite and not any_nonfinite(views)
+                finite, waiting = _leaves_are_finite(waiting, finite), []
+    finite = _leaves_are_finite(waiting, finite)
     return finite if tracing is None else tracing.all_finite(traced, finite)
+
+
+def _leaves_are_finite(leaves: list[nest.Leaf], so_far: bool) -> bool:
+    if so_far and (verdict := shortcuts.all_finite([leaf.value for leaf in leaves])) is not None:
+        return verdict
+    views = [leaf.view() for leaf in leaves]
+    return so_far and not any_nonfinite(views)
 
 
 def stats(tensor: Any) -> Stats:
     """Counts, range, mean and the first bad index of one tensor, from one pass over it."""
+    if (quick := shortcuts.stats([tensor])) is not None:
+        return quick[0]
     return measure([nest.single(tensor).view()])[0].stats
 
 
@@ -98,6 +89,8 @@ def scan(x_or_paths: Any, *, skip: Skip = (), strict: bool = False, group: Any =
     ``skip`` takes name patterns. ``strict`` also fails the Inf that looks deliberate. With a
     torch.distributed ``group``, every rank in it must call this, and all get one merged report.
     """
+    if group is None and skip is _NO_SKIP and (clean := _if_flat_and_clean(x_or_paths)) is not None:
+        return clean
     survey = Survey(skip, strict, for_ranks=group is not None)
     if group is None:
         return _scan(x_or_paths, survey)
@@ -107,6 +100,19 @@ def scan(x_or_paths: Any, *, skip: Skip = (), strict: bool = False, group: Any =
     finally:
         parts = distributed.from_every_rank(merging.Part(report, survey.shards or {}), group)
     return merging.merged(parts)
+
+
+def _if_flat_and_clean(x: Any) -> Report | None:
+    """The usual case, a list or a state dict of healthy host tensors, needs no walk."""
+    if type(x) not in (list, tuple, dict, collections.OrderedDict):
+        return None
+    names = list(map(str, x if isinstance(x, dict) else range(len(x))))
+    measured = shortcuts.stats(list(x.values() if isinstance(x, dict) else x))
+    if measured is None or any(each.first_bad is not None for each in measured):
+        return None
+    tensors = dict(zip(names, measured, strict=True))
+    is_plain = len(tensors) == len(names) and "" not in tensors
+    return Report(tensors, (), unread={}, notes={}) if is_plain else None
 
 
 def _scan(x: Any, survey: Survey) -> Report:
@@ -169,7 +175,7 @@ def check(
             "to check several tensors, put them in a list"
         )
     only_bad = chosen <= Level.WARN
-    if only_bad and skip is _NO_SKIP and (_shortcuts.get(type(x)) or _find_shortcut(type(x)))(x):
+    if only_bad and skip is _NO_SKIP and shortcuts.all_finite(x):
         return x
 
     survey, result = Survey(skip, strict), x

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -196,15 +196,47 @@ class Stats:
     first_bad: Index | None
 
 
-class Shortcuts(Protocol):
-    """Answers ``all_finite`` for one host tensor without the cost of making a Buffer.
+class Exchange(NamedTuple):
+    """DLPack's C interface to a class of tensors, and how to ask what DLPack does not say."""
 
-    ``None`` means that the usual route must be taken.
+    capsule: Any
+    types: Mapping[tuple[int, int], Format]
+    """By DLPack's code and number of bits."""
+    storage: Callable[[Any], Any]
+    capacity: Callable[[Any], int]
+    """Of a storage, in bytes."""
+    offset: Callable[[Any], int]
+    """Of a tensor in its storage, in elements."""
+    is_negated: Callable[[Any], bool]
+    is_tracked: str
+    """The attribute that is true of a tensor that may be a weight."""
+    base: str
+    """The attribute that holds the tensor of which this is a view."""
+    written: Callable[[list[Any]], object]
+
+
+class Reader(NamedTuple):
+    """How a shortcut finds the memory of one class of tensors. The default is for NumPy's."""
+
+    describe: Callable[[Any], Buffer | None] | None = None
+    """Gives ``None`` for a tensor that is not one plain buffer on the host."""
+    exchange: Exchange | None = None
+    """A faster way, which is tried first."""
+    writable: bool = False
+
+
+class Shortcuts(Protocol):
+    """Work on ordinary host tensors without the cost of making a Buffer of each.
+
+    ``None`` means that nothing was done, and that the usual route must be taken.
     """
 
-    def array_is_finite(self, array: NDArray[Any], /) -> bool | None: ...
+    def all_finite(self, x: Any, /) -> bool | None: ...
 
-    def run_is_finite(self, address: int, count: int, fmt: Format, /) -> bool | None: ...
+    def measure(self, tensors: list[Any], /) -> list[Any] | None:
+        """For each, its dtype's name and its shape, and then the fields of its Tally."""
+
+    def unscale(self, x: Any, factor: float, /) -> bool | None: ...
 
 
 class Verdict(Protocol):
@@ -228,7 +260,6 @@ class Backend:
 
     takes_views: ClassVar[bool] = False
     """It goes by a buffer's address and strides, never its owner, and so can copy part of one."""
-    shortcuts: Shortcuts | None = None
     Tally: ClassVar[type[_Tally]] = Tally
 
     # An array type of its own
@@ -321,3 +352,6 @@ class HostBackend(Backend):
 
     def to_host(self, buffer: Buffer) -> NDArray[Any]:
         return buffer.as_array()
+
+    def shortcuts(self, reader_for: Callable[[type], Reader | None]) -> Shortcuts | None:
+        return None

@@ -63,6 +63,9 @@ ENTRIES = [
 """In order of preference. Plugins are added by ``entries``."""
 
 _chosen: dict[tuple[str, str], Backend | None] = {}
+on_change: list[Callable[[], None]] = []
+"""Those that remember a choice of backend are told to forget it."""
+
 _forced: list[Backend] = []
 _warned: set[str] = set()
 
@@ -216,6 +219,8 @@ def any_loaded(test: Callable[[Backend], bool]) -> bool:
 def _forget_choices() -> None:
     _chosen.clear()
     _owner_of.cache_clear()
+    for forget in on_change:
+        forget()
 
 
 def why_no_backend(device: str) -> str:

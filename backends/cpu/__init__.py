@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from nanguard.errors import BackendError
 from nanguard.formats import BY_DTYPE, FORMATS, Format
-from nanguard.protocol import Buffer, HostBackend, Tally
+from nanguard.protocol import Buffer, HostBackend, Reader, Shortcuts, Tally
 
 from . import openmp
 
@@ -41,7 +41,11 @@ class CpuBackend(HostBackend):
         threads = threads or openmp.requested_threads()
         self._engine = _native.Engine(supported.index(self._isa), threads, formats, dtypes)
         self._has_openmp = _native.has_openmp()
-        self.shortcuts = self._engine
+
+    def shortcuts(self, reader_for: Callable[[type], Reader | None]) -> Shortcuts:
+        from . import _native
+
+        return _native.Shortcuts(self._engine, reader_for)
 
     def find_nonfinite(self, buffers: Sequence[Buffer]) -> bool:
         return self._engine.find(buffers)
@@ -71,7 +75,7 @@ def _native_format(fmt: Format) -> NativeFormat:
             values = _PATTERNS.view(real.dtype).astype(np.float32).tobytes()
     only_nan = -1 if real.only_nan is None else real.only_nan
     return NativeFormat(
-        real.name, real.size, fmt.size // real.size, real.bad_mask, only_nan, values
+        fmt.name, real.name, real.size, fmt.size // real.size, real.bad_mask, only_nan, values
     )
 
 

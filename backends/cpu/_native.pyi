@@ -1,11 +1,10 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nanguard.formats import Format
-from nanguard.protocol import Buffer
+from nanguard.protocol import Buffer, Reader
 
 def instruction_sets() -> list[str]: ...
 def has_openmp() -> bool: ...
@@ -15,7 +14,14 @@ def stay_serial() -> None: ...
 
 class NativeFormat:
     def __init__(
-        self, name: str, size: int, parts: int, bad_mask: int, only_nan: int, values: bytes
+        self,
+        name: str,
+        part: str,
+        size: int,
+        parts: int,
+        bad_mask: int,
+        only_nan: int,
+        values: bytes,
     ) -> None: ...
 
 class Engine:
@@ -36,5 +42,9 @@ class Engine:
         factor: float,
         byte_maps: dict[Format, bytes],
     ) -> bool: ...
-    def array_is_finite(self, array: NDArray[Any], /) -> bool | None: ...
-    def run_is_finite(self, address: int, count: int, fmt: Format, /) -> bool | None: ...
+
+class Shortcuts:
+    def __init__(self, engine: Engine, reader_for: Callable[[type], Reader | None]) -> None: ...
+    def all_finite(self, x: Any, /) -> bool | None: ...
+    def measure(self, tensors: list[Any], /) -> list[Any] | None: ...
+    def unscale(self, x: Any, factor: float, /) -> bool | None: ...

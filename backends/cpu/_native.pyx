@@ -1,9 +1,12 @@
 # cython: language_level=3, auto_pickle=False
 """Turns Buffers into jobs for the C core, and runs them with the GIL released."""
 
+from cpython.exc cimport PyErr_Clear
 from cpython.pycapsule cimport PyCapsule_GetPointer
-from libc.stdint cimport INT64_MAX, int64_t, uint8_t, uint64_t, uintptr_t
-from libc.stdlib cimport calloc, free, getenv
+from cpython.ref cimport PyObject
+from libc.math cimport isfinite
+from libc.stdint cimport INT64_MAX, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t
+from libc.stdlib cimport free, getenv, llabs, qsort, realloc
 from libc.string cimport memcpy, memset, strcmp
 
 
@@ -62,17 +65,6 @@ cdef extern from "core.h" nogil:
     void ng_stay_serial()
 
 
-# The start of what NumPy's __array_struct__ points to. Unlike the buffer protocol, it is
-# offered for bfloat16 too.
-cdef struct ArrayStruct:
-    int two, ndim
-    char kind
-    int itemsize, flags
-    Py_ssize_t *shape
-    Py_ssize_t *strides
-    void *data
-
-
 # Below this many bytes, taking the GIL back costs more than the work.
 cdef int64_t LEAST_BYTES_WITHOUT_GIL = 1 << 15
 
@@ -116,10 +108,12 @@ def stay_serial():
 
 cdef class NativeFormat:
     cdef ng_format c
+    cdef object name
 
-    def __cinit__(self, name, int size, int parts, uint64_t bad_mask, int only_nan, bytes values):
+    def __cinit__(self, name, part, int size, int parts, uint64_t bad_mask, int only_nan, bytes values):
         cdef int shift
-        self.c.type = NG_BYTE if size == 1 else TYPES[name]
+        self.name = name
+        self.c.type = NG_BYTE if size == 1 else TYPES[part]
         self.c.size = size
         self.c.parts = parts
         self.c.only_nan = only_nan
@@ -129,49 +123,7 @@ cdef class NativeFormat:
         memcpy(self.c.values, <const char *>values, min(<size_t>len(values), sizeof(self.c.values)))
 
 
-cdef class Jobs:
-    """The jobs of one call. It holds the buffers, and so their memory, until the call ends."""
-
-    cdef ng_job *jobs
-    cdef ng_axis *axes
-    cdef ng_tally *tallies
-    cdef Py_ssize_t count
-    cdef tuple sources
-
-    def __cinit__(self, buffers, dict formats):
-        cdef Py_ssize_t i, room = 0
-        cdef int axis
-        cdef ng_job *job
-        self.sources = tuple(buffers)
-        self.count = len(self.sources)
-        for buffer in self.sources:
-            room += 2 * (len(buffer.shape) + 1)
-        self.jobs = <ng_job *>calloc(self.count + 1, sizeof(ng_job))
-        self.axes = <ng_axis *>calloc(room + 1, sizeof(ng_axis))
-        self.tallies = <ng_tally *>calloc(self.count + 1, sizeof(ng_tally))
-        if not (self.jobs and self.axes and self.tallies):
-            raise MemoryError
-
-        room = 0
-        for i in range(self.count):
-            buffer, job = self.sources[i], self.jobs + i
-            shape, strides = buffer.shape, buffer.strides
-            job.from_ = &(<NativeFormat?>formats[buffer.format]).c
-            job.source = <const char *><uintptr_t>buffer.address
-            job.swap_source = buffer.swapped
-            job.ndim = len(shape)
-            job.axes = self.axes + room
-            room += 2 * (job.ndim + 1)
-            if job.ndim > NG_MAX_AXES:
-                raise ValueError(f"a tensor has {job.ndim} axes, and the limit is {NG_MAX_AXES}")
-            for axis in range(job.ndim):
-                job.axes[axis].extent = shape[axis]
-                job.axes[axis].source = strides[axis]
-
-    def __dealloc__(self):
-        free(self.jobs)
-        free(self.axes)
-        free(self.tallies)
+include "jobs.pxi"
 
 
 cdef class Engine:
@@ -189,45 +141,19 @@ cdef class Engine:
         return ng_thread_limit(&self.settings)
 
     def find(self, buffers):
-        cdef Jobs work = Jobs(buffers, self.formats)
-        cdef bint found
-        with nogil:
-            found = ng_find(&self.settings, work.jobs, work.count)
-        return found
+        return bool(self.jobs_for(buffers).find(&self.settings))
 
     def stats(self, buffers):
-        """The fields of a Tally, for each buffer."""
-        cdef Jobs work = Jobs(buffers, self.formats)
-        cdef int status
-        cdef Py_ssize_t i
-        cdef ng_tally *tally
-        with nogil:
-            status = ng_stats(&self.settings, work.jobs, work.count, work.tallies)
-        if status == NG_OUT_OF_MEMORY:
-            raise MemoryError
-        results = []
-        for i in range(work.count):
-            tally = work.tallies + i
-            numel = work.jobs[i].count * work.jobs[i].repeats
-            low = high = mean = first_bad = None
-            if tally.min <= tally.max:
-                low, high, mean = tally.min, tally.max, tally.mean
-            if tally.first_bad != INT64_MAX:
-                first_bad = tally.first_bad
-            results.append(
-                (numel, tally.nan, tally.pos_inf, tally.neg_inf, tally.zero, low, high, mean, first_bad)
-            )
-        return results
+        return self.jobs_for(buffers).tallies(&self.settings)
 
     def unscale(self, sources, targets, double factor, dict byte_maps):
-        cdef Jobs work = Jobs(sources, self.formats)
-        cdef tuple held = tuple(targets)
-        cdef bint found
+        cdef Jobs work = self.jobs_for(sources)
         cdef Py_ssize_t i
         cdef int axis
         cdef ng_job *job
         for i in range(work.count):
-            target, job = held[i], work.jobs + i
+            target, job = targets[i], work.jobs + i
+            work.held.append(target)
             strides = target.strides
             job.to = &(<NativeFormat?>self.formats[target.format]).c
             job.target = <char *><uintptr_t>target.address
@@ -237,48 +163,14 @@ cdef class Engine:
                 job.byte_map = <const uint8_t *><bytes?>byte_maps[target.format]
             for axis in range(job.ndim):
                 job.axes[axis].target = strides[axis]
-        with nogil:
-            found = ng_unscale(&self.settings, work.jobs, work.count)
-        return found
+        return work.unscale(&self.settings)
 
-    def array_is_finite(self, array, /):
-        cdef ng_axis axes[2 * (NG_MAX_AXES + 1)]
-        cdef int axis
-        cdef int64_t count = 1
-        native = self.dtypes.get(array.dtype)
-        if native is None:
-            return None
-        capsule = array.__array_struct__
-        cdef ArrayStruct *info = <ArrayStruct *>PyCapsule_GetPointer(capsule, NULL)
-        if info.ndim > NG_MAX_AXES:
-            return None
-        for axis in range(info.ndim):
-            axes[axis] = ng_axis(info.shape[axis], info.strides[axis], 0, 0)
-            count *= info.shape[axis]
-        return self.is_finite(<NativeFormat>native, info.data, axes, info.ndim, count)
+    cdef Jobs jobs_for(self, buffers):
+        cdef Jobs work = Jobs()
+        for buffer in buffers:
+            work.add_buffer(buffer, self.formats)
+        work.seal()
+        return work
 
-    def run_is_finite(self, uintptr_t address, int64_t count, fmt, /):
-        cdef ng_axis axes[4]
-        cdef NativeFormat native = self.formats[fmt]
-        axes[0] = ng_axis(count, native.c.size * native.c.parts, 0, 0)
-        return self.is_finite(native, <void *>address, axes, 1, count)
 
-    cdef object is_finite(self, NativeFormat native, void *data, ng_axis *axes, int ndim, int64_t count):
-        cdef ng_job job
-        cdef bint found
-        # A shortcut bypasses the registry, so it stands aside when another backend is asked
-        # for. From Python, this look-up alone would double the cost of a small check.
-        cdef const char *wanted = getenv("NANGUARD_BACKEND")
-        if wanted and wanted[0] and strcmp(wanted, "cpu"):
-            return None
-        memset(&job, 0, sizeof(job))
-        job.from_ = &native.c
-        job.source = <const char *>data
-        job.axes = axes
-        job.ndim = ndim
-        if count * native.c.size < LEAST_BYTES_WITHOUT_GIL:
-            found = ng_find(&self.settings, &job, 1)
-        else:
-            with nogil:
-                found = ng_find(&self.settings, &job, 1)
-        return not found
+include "shortcuts.pxi"

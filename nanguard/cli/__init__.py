@@ -11,10 +11,17 @@ from typing import Any
 
 from .. import __version__
 from ..errors import BackendError, printable
-from . import backends, demo, diff, run, scan
+from . import backends, demo, diff, plot, run, scan
 from .status import INTERRUPTED, UNCHECKED
 
-_COMMANDS = {"demo": demo, "scan": scan, "run": run, "diff": diff, "backends": backends}
+_COMMANDS = {
+    "demo": demo,
+    "scan": scan,
+    "run": run,
+    "diff": diff,
+    "plot": plot,
+    "backends": backends,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

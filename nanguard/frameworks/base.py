@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from .. import registry
 from ..errors import UnreadableError
 from ..formats import Format
-from ..protocol import Buffer, Shortcuts
+from ..protocol import Buffer, Reader
 from ..views import Composite, Shard, View, pieces_of
 
 
@@ -87,8 +87,8 @@ class Adapter(ABC):
     def is_sparse(self, tensor: Any) -> bool:
         return False
 
-    def shortcut(self, cls: type, backend: Shortcuts) -> Callable[[Any], bool | None] | None:
-        """A cheaper ``all_finite`` for one tensor of this class. It may decline with ``None``."""
+    def reader(self, cls: type) -> Reader | None:
+        """For a class of ordinary tensors, how the CPU backend can read them by itself."""
         return None
 
     def tracing(self, tensor: Any) -> Tracing | None:

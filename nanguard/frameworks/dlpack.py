@@ -7,7 +7,7 @@ from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uin
 from typing import Any
 
 from ..errors import UnreadableError
-from ..formats import FORMATS
+from ..formats import FORMATS, Format
 from ..protocol import Buffer, dense_strides
 from .base import unknown_dtype
 
@@ -23,7 +23,7 @@ _DEVICES = {
     15: "webgpu",
 }
 _HOST_MEMORY = {_CPU, 3, 11}  # The other two are pinned for CUDA and for ROCm.
-_TYPES = {
+_NAMES = {
     0: "int{bits}",
     1: "uint{bits}",
     2: "float{bits}",
@@ -38,6 +38,13 @@ _TYPES = {
     12: "float8_e5m2",
     13: "float8_e5m2fnuz",
     14: "float8_e8m0fnu",
+}
+TYPES: dict[tuple[int, int], Format] = {
+    (code, bits): fmt
+    for code, name in _NAMES.items()
+    for bits in (8, 16, 32, 64, 128)
+    # DLPack's 128-bit float is IEEE's, which NumPy's float128 is not.
+    if (fmt := FORMATS.get(name.format(bits=bits))) and bits == 8 * fmt.size and fmt.real.size <= 8
 }
 _READ_ONLY, _IS_COPIED = 1, 2
 _LEGACY_STREAM = 1  # CUDA's default stream, as DLPack names it.
@@ -113,9 +120,8 @@ def export(tensor: Any, *, to_host: bool = False) -> Buffer:
     else:
         raise UnreadableError("its DLPack capsule is used up, or of an unknown version")
 
-    fmt = FORMATS.get(_TYPES.get(info.code, "").format(bits=info.bits))
-    # DLPack's 128-bit float is IEEE's, which NumPy's float128 is not.
-    if fmt is None or info.lanes != 1 or info.bits != 8 * fmt.size or fmt.real.size > 8:
+    fmt = TYPES.get((info.code, info.bits))
+    if fmt is None or info.lanes != 1:
         raise unknown_dtype(f"DLPack type {info.code} of {info.lanes} × {info.bits} bits")
     shape = tuple(info.shape[: info.ndim])
     strides = dense_strides(shape, fmt.size)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ import numpy as np
 from .. import registry
 from ..errors import UnreadableError
 from ..formats import BY_DTYPE, Format
-from ..protocol import Buffer, Index, Shortcuts
+from ..protocol import Buffer, Index, Reader
 from ..views import Composite, Piece, View, moved, pieces_of
 from . import dlpack
 from .base import Adapter, Destination, Node, Tracing, has_backend, unknown_dtype, via_host
@@ -70,19 +70,9 @@ class JaxAdapter(Adapter):
         """float0, the gradient of an integer, holds no values either."""
         return bool(tensor.dtype == jax.dtypes.float0)
 
-    def shortcut(self, cls: type, backend: Shortcuts) -> Callable[[Any], bool | None] | None:
-        if issubclass(cls, jax.core.Tracer) or not hasattr(cls, "unsafe_buffer_pointer"):
-            return None
-
-        def is_finite(tensor: Any) -> bool | None:
-            if tensor.dtype not in BY_DTYPE or tensor.is_deleted():
-                return None
-            device, *others = tensor.devices()
-            if others or device.platform != "cpu":
-                return None
-            return backend.array_is_finite(np.asarray(tensor))
-
-        return is_finite
+    def reader(self, cls: type) -> Reader | None:
+        is_concrete = hasattr(cls, "unsafe_buffer_pointer") and not issubclass(cls, jax.core.Tracer)
+        return Reader(_plain) if is_concrete else None
 
     def tracing(self, tensor: Any) -> Tracing | None:
         return _TRACING if isinstance(tensor, jax.core.Tracer) else None
@@ -126,6 +116,13 @@ class _JaxTracing(Tracing):
 
     def scale_is_good(self, scale: Any) -> Any:
         return (jnp.isfinite(scale) & (scale > 0)).reshape(())
+
+
+def _plain(tensor: Any) -> Buffer | None:
+    if tensor.dtype not in BY_DTYPE or tensor.is_deleted():
+        return None
+    device, *others = tensor.devices()
+    return None if others or device.platform != "cpu" else Buffer.from_array(np.asarray(tensor))
 
 
 def _concrete(tensor: Any) -> Any:

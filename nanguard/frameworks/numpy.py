@@ -5,14 +5,14 @@ from __future__ import annotations
 import decimal
 import numbers
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..formats import Format
-from ..protocol import Buffer, Shortcuts
+from ..protocol import Buffer, Reader
 from ..views import Composite, Piece, View, unravel
 from .base import Adapter, Destination, Member
 
@@ -60,8 +60,8 @@ class NumpyAdapter(Adapter):
     def is_text(self, tensor: Any) -> bool:
         return isinstance(tensor, (np.ndarray, np.generic)) and holds_text(tensor.dtype)
 
-    def shortcut(self, cls: type, backend: Shortcuts) -> Callable[[Any], bool | None] | None:
-        return backend.array_is_finite if cls is np.ndarray else None
+    def reader(self, cls: type) -> Reader | None:
+        return Reader(writable=True) if cls is np.ndarray else None
 
 
 def holds_text(dtype: np.dtype[Any]) -> bool:

@@ -12,7 +12,7 @@ import paddle
 from .. import registry
 from ..errors import UnreadableError
 from ..formats import FORMATS, Format
-from ..protocol import Buffer
+from ..protocol import Buffer, Reader
 from ..views import View, sparse
 from .base import (
     Adapter,
@@ -93,6 +93,9 @@ class PaddleAdapter(Adapter):
     def is_sparse(self, tensor: Any) -> bool:
         return bool(tensor.is_selected_rows() or tensor.is_sparse())
 
+    def reader(self, cls: type) -> Reader | None:
+        return Reader(_plain) if issubclass(cls, paddle.Tensor) else None
+
     def rank(self) -> int | None:
         return int(paddle.distributed.get_rank()) if paddle.distributed.is_initialized() else None
 
@@ -151,6 +154,14 @@ def _dense(values: Any) -> Buffer:
     if low < start or high > start + values._holder_size():
         raise UnreadableError("its storage has been freed, or is smaller than its shape needs")
     return buffer
+
+
+def _plain(tensor: Any) -> Buffer | None:
+    try:
+        is_plain = tensor.is_dense() and tensor._is_initialized() and tensor.place.is_cpu_place()
+        return _dense(tensor) if is_plain else None
+    except UnreadableError:
+        return None
 
 
 def _on_host(values: Any) -> Buffer:

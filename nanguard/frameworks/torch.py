@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,8 +11,9 @@ import torch
 from .. import registry
 from ..errors import UnreadableError
 from ..formats import Format
-from ..protocol import Buffer, Shortcuts
+from ..protocol import Buffer, Exchange, Reader
 from ..views import Shard, View
+from . import dlpack
 from . import torch_memory as memory
 from .base import Adapter, Destination, Member, gradient_members, has_backend, model_members
 
@@ -102,30 +103,34 @@ class TorchAdapter(Adapter):
     def is_sparse(self, tensor: Any) -> bool:
         return tensor.layout is not torch.strided and not tensor.is_nested
 
-    def shortcut(self, cls: type, backend: Shortcuts) -> Callable[[Any], bool | None] | None:
+    def reader(self, cls: type) -> Reader | None:
         if cls not in memory.PLAIN_CLASSES:
             return None
-        run_is_finite, format_of = backend.run_is_finite, memory.FORMAT_OF
-
-        def is_finite(tensor: Any) -> bool | None:
-            try:
-                if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_nested:
-                    return None
-                fmt, count, address = format_of[tensor.dtype], tensor.numel(), tensor.data_ptr()
-                skipped = tensor.storage_offset() * fmt.size
-                room = tensor.untyped_storage().nbytes() - skipped
-            except (RuntimeError, KeyError):
-                return None
-            if address <= skipped or room < count * fmt.size:  # As in torch_memory.dense.
-                return None
-            return run_is_finite(address, count, fmt)
-
-        return is_finite
+        return Reader(memory.plain, _exchange(), writable=cls is torch.Tensor)
 
     def rank(self) -> int | None:
         distributed = torch.distributed
         running = distributed.is_available() and distributed.is_initialized()
         return int(distributed.get_rank()) if running else None
+
+
+def _exchange() -> Exchange | None:
+    capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+    if type(capsule).__name__ != "PyCapsule":  # An older torch has none, or has an address.
+        return None
+    # torch gives its placeholders, such as int4, the codes of int8 and uint8.
+    types = {key: fmt for key, fmt in dlpack.TYPES.items() if fmt.name not in ("int8", "uint8")}
+    return Exchange(
+        capsule,
+        types,
+        storage=torch.Tensor.untyped_storage,
+        capacity=torch.UntypedStorage.nbytes,
+        offset=torch.Tensor.storage_offset,
+        is_negated=torch.Tensor.is_neg,
+        is_tracked="requires_grad",
+        base="_base",
+        written=torch._C._increment_version,
+    )
 
 
 def _workable(part: Any) -> Any:

@@ -9,8 +9,7 @@ from typing import Any
 
 from .. import nest
 from ..checks import scan
-from ..report.summary import _is_float as is_float
-from ..report.summary import largest
+from ..report.summary import is_float, largest
 from . import hooks
 from .subject import Subject
 

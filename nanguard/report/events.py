@@ -56,7 +56,7 @@ def records(path: str | os.PathLike[str]) -> Iterator[Mapping[str, Any]]:
 def _records(file: Any, path: str | os.PathLike[str]) -> Iterator[tuple[int, Mapping[str, Any]]]:
     """Each with its offset. A run's last line may have been cut short, and is then left out."""
     broken: str | None = None
-    any_read = False
+    any_read = ended = False
     while (place := file.tell(), line := file.readline(_LONGEST_LINE))[1]:
         if not line.removeprefix(b"\xef\xbb\xbf").strip():
             continue
@@ -67,11 +67,14 @@ def _records(file: Any, path: str | os.PathLike[str]) -> Iterator[tuple[int, Map
             if broken or not any_read or _is_json(line):
                 raise ValueError(broken or f"{os.fspath(path)}: {error}") from None
             broken = f"{os.fspath(path)} is damaged at byte {place:,}: {error}"
+            ended = line.endswith(b"\n")
             continue
         if broken and record["type"] != "start":
             raise ValueError(broken)
         broken, any_read = None, True
         yield place, record
+    if broken and ended:
+        raise ValueError(broken)
     if not any_read:
         raise ValueError(f"{os.fspath(path)} is empty")
 

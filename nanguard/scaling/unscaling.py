@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from .. import dispatch, frameworks, nest
+from .. import dispatch, frameworks, nest, shortcuts
 from ..checks import all_finite
 from ..dispatch import Job
 from ..errors import UnreadableError, quoted
@@ -29,8 +29,12 @@ def unscale_(x: Any, scale: Any) -> Verdict:
     once. If anything is wrong with the arguments, nothing is changed. For tensors on a GPU,
     the answer waits for the device only when it is read as a bool.
     """
-    batch = _Batch(read_scale(scale))
-    for leaf in nest.walk(x, gradients=True):
+    if (found := shortcuts.unscale_(x, scale)) is not None:
+        return found
+    batch, leaves = _Batch(read_scale(scale)), list(nest.walk(x, gradients=True))
+    if (found := shortcuts.unscale_([leaf.value for leaf in leaves], batch.scale)) is not None:
+        return found
+    for leaf in leaves:
         destination = _writable(leaf, "Use unscale, which returns new tensors")
         batch.add(leaf.name, destination.buffers, destination, None)
     return batch.run(distinct(batch.jobs, reads_matter=False))[1]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from .. import checks, dispatch, nest
 from ..formats import FORMATS
-from ..measure import measure
+from ..measure import any_nonfinite, measure
 from ..protocol import Backend, Buffer, defines
 from ..scaling import unscale, unscale_
 from .expected import as_float64, assert_same_values, assert_stats, require, unscaled
@@ -58,9 +58,10 @@ class Subject(NamedTuple):
     def check_reading(self, array: Any, values: NDArray[Any], what: str) -> None:
         """``array`` is on the device, and holds ``values``."""
         finite = bool(np.isfinite(as_float64(values)).all())
-        # In a list, so that no shortcut to the CPU backend is taken.
-        verdict = checks.all_finite([array])
-        require(verdict == finite, f"all_finite is {verdict} for {values.dtype.name} with {what}")
+        # The first may take a shortcut round the backend's find_nonfinite.
+        for verdict in checks.all_finite(array), not any_nonfinite([self.buffer(array)]):
+            name = values.dtype.name
+            require(verdict == finite, f"all_finite is {verdict} for {name} with {what}")
         try:
             ((stats, tally, _),) = measure([self.buffer(array)])
             assert_stats(stats, values)

@@ -32,11 +32,6 @@ def test_conformance(backend, case):
     testing.check_backend(backend, case)
 
 
-def finite(array):
-    """In a list, so that no shortcut to another backend is taken."""
-    return ng.all_finite([array])
-
-
 def patterns(name):
     fmt = FORMATS[name]
     bits = int(name[5]) if fmt.always_finite else 8 * fmt.size
@@ -47,8 +42,8 @@ def patterns(name):
 def test_every_bit_pattern_is_classified_and_valued_rightly(backend, name):
     every = patterns(name)
     wide = as_float64(every)
-    assert finite(every[np.isfinite(wide)])
-    assert not any(finite(every[at : at + 1]) for at in np.flatnonzero(~np.isfinite(wide)))
+    assert ng.all_finite(every[np.isfinite(wide)])
+    assert not any(ng.all_finite(every[at : at + 1]) for at in np.flatnonzero(~np.isfinite(wide)))
     assert_stats(ng.stats(every), every)
     if backend.name == "reference" and every.size > 256:
         every, wide = every[::61], wide[::61]
@@ -75,7 +70,7 @@ def test_every_bit_pattern_is_unscaled_with_one_rounding(name, scale, dtype):
 def check_bad_value_at(array, position, value):
     before = array[position]
     array[position] = value
-    assert not finite(array), position
+    assert not ng.all_finite(array), position
     stats = ng.stats(array)
     assert (stats.first_bad, stats.num_nan + stats.num_inf) == ((position,), 1)
     assert ng.unscale_(array, 1.0), position
@@ -95,7 +90,7 @@ def test_values_just_outside_a_view_are_neither_read_nor_written(name):
     for length in range(0, 300, 7):
         array = np.full(length + 2, NAN, FORMATS[name].dtype)
         array[1:-1] = 4
-        assert finite(array[1:-1])
+        assert ng.all_finite(array[1:-1])
         array[[0, -1]] = 4
         assert not ng.unscale_(array[1:-1], 2.0)
         assert array.tolist() == [4, *[2] * length, 4]
@@ -110,7 +105,7 @@ def test_a_bad_value_is_found_around_block_stream_and_task_edges(backend, name):
     for edge in sorted(edges)[:: 4 if backend.name == "reference" else 1]:
         for position in range(edge // size - 2, edge // size + 2):
             check_bad_value_at(array, position, -INF)
-    assert finite(array)
+    assert ng.all_finite(array)
 
 
 @pytest.mark.parametrize("name", COMMON)
@@ -128,7 +123,7 @@ def test_each_element_of_a_long_tensor_is_visited_exactly_once(name):
 def test_find_and_stats_take_any_layout(array, broadcast):
     if broadcast:
         array = np.broadcast_to(array[..., np.newaxis], (2, *array.shape, 3))
-    assert finite(array) == np.isfinite(as_float64(array)).all()
+    assert ng.all_finite(array) == np.isfinite(as_float64(array)).all()
     assert_stats(ng.stats(array), array)
 
 
@@ -149,7 +144,7 @@ def test_unscale_takes_any_layout(array, scale):
 def test_the_mean_of_the_largest_values_does_not_overflow(name):
     largest = ml_dtypes.finfo(FORMATS[name].real.dtype).max
     array = np.full(100_000, largest, FORMATS[name].dtype)
-    assert finite(array)
+    assert ng.all_finite(array)
     assert ng.stats(array).mean == pytest.approx(float(largest), rel=1e-5)
 
 
@@ -162,7 +157,7 @@ def test_a_complex_value_counts_once_and_as_nan_if_either_part_is():
 
 def test_long_double_is_finite_up_to_its_own_limit():
     array = np.array([np.finfo(np.longdouble).max, 1, 2], np.longdouble)
-    assert finite(array)
+    assert ng.all_finite(array)
     assert ng.stats(array).num_inf == 0
     array[2] = NAN
     assert ng.stats(array).first_bad == (2,)
