@@ -1,20 +1,20 @@
-"""Find NaN and Inf in tensors of any framework, and unscale mixed-precision gradients."""
+"""Find NaN and Inf in tensors of any framework, and name the operation that made them."""
 
 import importlib
 from typing import TYPE_CHECKING
 
 from . import forks
-from .checks import all_finite, check, scan, stats
-from .errors import NonFiniteError
-from .protocol import Backend, Buffer, Stats
-from .registry import register_backend
-from .report import Report
-from .report.finding import Finding
-from .scaling import LossScaler, unscale, unscale_
 
 if TYPE_CHECKING:
+    from .checks import all_finite, check, scan, stats
+    from .errors import NonFiniteError
     from .guard import Guard, Incident, audit
+    from .protocol import Backend, Buffer, Stats
+    from .registry import register_backend
+    from .report import Report
+    from .report.finding import Finding
     from .report.results import print_results
+    from .scaling import LossScaler, unscale, unscale_
     from .tracing import explain, trace
 
 __version__ = "0.1.0"
@@ -42,19 +42,28 @@ __all__ = [
     "unscale_",
 ]
 
-_LOADED_ON_USE = {
-    **dict.fromkeys(("Guard", "Incident", "audit"), ".guard"),
-    **dict.fromkeys(("explain", "trace"), ".tracing"),
-    "print_results": ".report.results",
+# Each part is imported at its first use.
+_PARTS = {
+    ".checks": ("all_finite", "check", "scan", "stats"),
+    ".errors": ("NonFiniteError",),
+    ".guard": ("Guard", "Incident", "audit"),
+    ".protocol": ("Backend", "Buffer", "Stats"),
+    ".registry": ("register_backend",),
+    ".report": ("Report",),
+    ".report.finding": ("Finding",),
+    ".report.results": ("print_results",),
+    ".scaling": ("LossScaler", "unscale", "unscale_"),
+    ".tracing": ("explain", "trace"),
 }
 
 if not TYPE_CHECKING:  # Or a type checker would let any misspelt name pass.
 
     def __getattr__(name: str) -> object:
-        if name not in _LOADED_ON_USE:
+        part = next((part for part, names in _PARTS.items() if name in names), None)
+        if part is None:
             raise AttributeError(f"module 'nanguard' has no attribute {name!r}")
         with forks.held_off():
-            globals()[name] = getattr(importlib.import_module(_LOADED_ON_USE[name], __name__), name)
+            globals()[name] = getattr(importlib.import_module(part, __name__), name)
         return globals()[name]
 
     def __dir__() -> list[str]:

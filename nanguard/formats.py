@@ -7,8 +7,9 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-import ml_dtypes
 import numpy as np
+
+from . import forks
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -17,7 +18,6 @@ class Format:
 
     name: str
     kind: Literal["float", "complex", "integer"]
-    dtype: np.dtype[Any]
     size: int
     """Bytes per element. Types narrower than a byte take a whole one."""
     bad_mask: int = 0
@@ -26,6 +26,15 @@ class Format:
     """The one non-finite bit pattern of a type that has no such mask."""
     part: Format | None = None
     """The type of each half of a complex element."""
+
+    @functools.cached_property
+    def dtype(self) -> np.dtype[Any]:
+        """Ask only where NumPy must handle the values: for some, it loads ml_dtypes."""
+        scalar = _NUMPY_SCALARS.get(self.name) or getattr(_ml_dtypes(), self.name, None)
+        if scalar is None:  # torch has complex32 whether ml_dtypes does or not.
+            return np.dtype([("real", self.real.dtype), ("imag", self.real.dtype)])
+        dtype: np.dtype[Any] = np.dtype(scalar)
+        return dtype
 
     @property
     def real(self) -> Format:
@@ -45,7 +54,16 @@ class Format:
 
 
 def _named(name: str) -> Format:
-    return FORMATS[name]
+    return _ALL[name]
+
+
+@functools.cache
+@forks.held_off()
+def _ml_dtypes() -> Any:
+    """Version 0.7 takes seconds to import, and a torch tensor or a file needs none of it."""
+    import ml_dtypes
+
+    return ml_dtypes
 
 
 _FLOAT_MASKS = {
@@ -79,34 +97,51 @@ _COMPLEX_PARTS = {
 _INTEGERS = ["bool_", *(f"{u}int{bits}" for u in ("", "u") for bits in (1, 2, 4, 8, 16, 32, 64))]
 
 
-def _dtype(name: str) -> np.dtype[Any] | None:
-    scalar = getattr(ml_dtypes, name, None) or getattr(np, name, None)
-    return None if scalar is None else np.dtype(scalar)
+_ONLY_IN_NEWER_ML_DTYPES = ("float8_e5m3fnu", "int1", "uint1")
+_NUMPY_SCALARS = {
+    np.dtype(getattr(np, name)).name: getattr(np, name)
+    for name in (*_FLOAT_MASKS, *_COMPLEX_PARTS, *_INTEGERS)
+    if hasattr(np, name)
+}
 
 
 def _table() -> dict[str, Format]:
+    def canonical(name: str) -> str:
+        return np.dtype(getattr(np, name)).name if hasattr(np, name) else name
+
     table: dict[str, Format] = {}
     for name in [*_FLOAT_MASKS, *_ONLY_NANS, *_INTEGERS]:
-        # An older ml_dtypes lacks a few, and long double is float64 on some platforms.
-        if (dtype := _dtype(name)) is not None and dtype.name not in table:
-            kind: Literal["float", "integer"] = "integer" if name in _INTEGERS else "float"
-            marks = _FLOAT_MASKS.get(name, 0), _ONLY_NANS.get(name)
-            table[dtype.name] = Format(dtype.name, kind, dtype, dtype.itemsize, *marks)
+        kind: Literal["float", "integer"] = "integer" if name in _INTEGERS else "float"
+        size = (
+            np.dtype(getattr(np, name)).itemsize if hasattr(np, name) else 1 + (name == "bfloat16")
+        )
+        marks = _FLOAT_MASKS.get(name, 0), _ONLY_NANS.get(name)
+        # Long double is float64 on some platforms.
+        table.setdefault(canonical(name), Format(canonical(name), kind, size, *marks))
     for name, part_name in _COMPLEX_PARTS.items():
-        part = table[np.dtype(part_name).name]
-        if (dtype := _dtype(name)) is None:  # torch has complex32 whether ml_dtypes does or not.
-            dtype = np.dtype([("real", part.dtype), ("imag", part.dtype)])
-        else:
-            name = dtype.name
-        table.setdefault(name, Format(name, "complex", dtype, 2 * part.size, part=part))
+        part = table[canonical(part_name)]
+        table.setdefault(
+            canonical(name), Format(canonical(name), "complex", 2 * part.size, part=part)
+        )
     return table
 
 
-FORMATS = _table()
+_ALL = _table()
+FORMATS = {name: fmt for name, fmt in _ALL.items() if name not in _ONLY_IN_NEWER_ML_DTYPES}
 """By NumPy's name for the type."""
 
-BY_DTYPE = {fmt.dtype: fmt for fmt in FORMATS.values() if fmt.dtype.names is None}
-"""By NumPy dtype, in native byte order."""
+_by_dtype = {np.dtype(scalar): _ALL[name] for name, scalar in _NUMPY_SCALARS.items()}
+
+
+def format_of(dtype: Any) -> Format | None:
+    """Of a NumPy dtype, in either byte order."""
+    if (fmt := _by_dtype.get(dtype)) is not None or not isinstance(dtype, np.dtype):
+        return fmt
+    native = dtype if dtype.isnative else dtype.newbyteorder()
+    if native.type.__module__ == "ml_dtypes" and native.name in _ALL:
+        _by_dtype[native] = _ALL[native.name]
+    return _by_dtype.get(native)
+
 
 FLOAT32 = FORMATS["float32"]
 FLOAT16_OVERFLOW = 65520.0
@@ -126,7 +161,8 @@ class Range(NamedTuple):
 
 @functools.cache
 def range_of(fmt: Format) -> Range:
-    info: Any = ml_dtypes.finfo(fmt.real.dtype)  # type: ignore[no-untyped-call]
+    real = fmt.real
+    info = (np if real.name in _NUMPY_SCALARS else _ml_dtypes()).finfo(real.dtype)
     largest, epsilon = float(info.max), float(info.eps)
     step = math.ldexp(epsilon, math.frexp(largest)[1] - 1)
     halfway = largest + step / 2

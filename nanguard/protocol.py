@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from .errors import UnreadableError
-from .formats import BY_DTYPE, Format
+from .formats import Format, format_of
 
 PROTOCOL = 1
 """The version of the interface in this file that a plugin is written for."""
@@ -49,7 +49,7 @@ class Buffer(NamedTuple):
     def from_array(cls, array: NDArray[Any]) -> Buffer:
         """A NumPy array's memory."""
         dtype = array.dtype
-        fmt = BY_DTYPE.get(dtype if dtype.isnative else dtype.newbyteorder())
+        fmt = format_of(dtype)
         if fmt is None:
             raise UnreadableError(f"its dtype, {dtype}, is not a number type that nanguard knows")
         # The data pointer follows the object header in every NumPy, as PyArray_DATA relies

@@ -53,3 +53,12 @@ def test_backends_lists_state_instruction_set_and_threads():
     rows = {line.split()[0]: line.split() for line in lines[:3]}
     assert rows["cpu"][:6] == ["cpu", "cpu", "in", "use", "portable", "1"]
     assert rows["reference"][2] == "available"
+
+
+def test_ml_dtypes_is_not_imported_for_types_that_numpy_has():
+    run_python("""
+        import sys, numpy as np, nanguard as ng
+        x = np.ones(3, np.float16)
+        assert ng.all_finite(x) and ng.scan([x]).ok and not ng.unscale_(x, 2.0)
+        assert "ml_dtypes" not in sys.modules
+    """)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from nanguard.errors import BackendError
-from nanguard.formats import BY_DTYPE, FORMATS, Format
+from nanguard.formats import Format, format_of
 from nanguard.protocol import Buffer, HostBackend, Reader, Shortcuts, Tally
 
 from . import openmp
@@ -36,10 +36,10 @@ class CpuBackend(HostBackend):
                 f"NANGUARD_ISA={self._isa!r} is not an instruction set that this processor runs; "
                 f"choose from: {', '.join(supported)}"
             )
-        formats = {fmt: _native_format(fmt) for fmt in FORMATS.values()}
-        dtypes = {dtype: formats[fmt] for dtype, fmt in BY_DTYPE.items()}
         threads = threads or openmp.requested_threads()
-        self._engine = _native.Engine(supported.index(self._isa), threads, formats, dtypes)
+        self._engine = _native.Engine(
+            supported.index(self._isa), threads, _native_format, _format_as_is
+        )
         self._has_openmp = _native.has_openmp()
 
     def shortcuts(self, reader_for: Callable[[type], Reader | None]) -> Shortcuts:
@@ -63,6 +63,10 @@ class CpuBackend(HostBackend):
 
     def threads(self) -> str:
         return str(self._engine.threads()) if self._has_openmp else "1 (built without OpenMP)"
+
+
+def _format_as_is(dtype: np.dtype[Any]) -> Format | None:
+    return format_of(dtype) if dtype.isnative else None
 
 
 def _native_format(fmt: Format) -> NativeFormat:

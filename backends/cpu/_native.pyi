@@ -29,8 +29,8 @@ class Engine:
         self,
         instruction_set: int,
         threads: int,
-        formats: dict[Format, NativeFormat],
-        dtypes: dict[np.dtype[Any], NativeFormat],
+        make_native: Callable[[Format], NativeFormat],
+        format_of: Callable[[np.dtype[Any]], Format | None],
     ) -> None: ...
     def threads(self) -> int: ...
     def find(self, buffers: Sequence[Buffer]) -> bool: ...

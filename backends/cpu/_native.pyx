@@ -129,13 +129,25 @@ include "jobs.pxi"
 cdef class Engine:
     cdef ng_settings settings
     cdef dict formats, dtypes
+    cdef object make_native, format_of
 
-    def __cinit__(self, int instruction_set, int threads, dict formats, dict dtypes):
+    def __cinit__(self, int instruction_set, int threads, make_native, format_of):
         self.settings.loops = ng_supported_loops(instruction_set)
         self.settings.threads = threads
         self.settings.interrupted = signal_handler_raised
-        self.formats = formats
-        self.dtypes = dtypes
+        self.make_native, self.format_of = make_native, format_of
+        self.formats, self.dtypes = {}, {}
+
+    cdef NativeFormat native(self, fmt):
+        """Made at first need, and kept: jobs point into it."""
+        if (native := self.formats.get(fmt)) is None:
+            native = self.formats.setdefault(fmt, self.make_native(fmt))
+        return native
+
+    cdef NativeFormat native_of_dtype(self, dtype):
+        if (native := self.dtypes.get(dtype)) is None and (fmt := self.format_of(dtype)) is not None:
+            native = self.dtypes[dtype] = self.native(fmt)
+        return native
 
     def threads(self):
         return ng_thread_limit(&self.settings)
@@ -155,7 +167,7 @@ cdef class Engine:
             target, job = targets[i], work.jobs + i
             work.held.append(target)
             strides = target.strides
-            job.to = &(<NativeFormat?>self.formats[target.format]).c
+            job.to = &self.native(target.format).c
             job.target = <char *><uintptr_t>target.address
             job.swap_target = target.swapped
             job.factor = factor
@@ -168,7 +180,7 @@ cdef class Engine:
     cdef Jobs jobs_for(self, buffers):
         cdef Jobs work = Jobs()
         for buffer in buffers:
-            work.add_buffer(buffer, self.formats)
+            work.add_buffer(buffer, self.native(buffer.format))
         work.seal()
         return work
 

@@ -37,10 +37,10 @@ cdef class Jobs:
         self.axes_used += needed
         return job
 
-    cdef int add_buffer(self, buffer, dict formats) except -1:
+    cdef int add_buffer(self, buffer, NativeFormat native) except -1:
         cdef int axis
         shape, strides = buffer.shape, buffer.strides
-        cdef ng_job *job = self.add(formats[buffer.format], <void *><uintptr_t>buffer.address, len(shape))
+        cdef ng_job *job = self.add(native, <void *><uintptr_t>buffer.address, len(shape))
         job.swap_source = buffer.swapped
         for axis in range(job.ndim):
             job.axes[axis] = ng_axis(shape[axis], strides[axis], 0, 0)

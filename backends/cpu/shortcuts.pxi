@@ -57,7 +57,7 @@ cdef class NativeReader:
     cdef bint is_array, writable
     cdef object describe, storage, capacity, offset, is_negated, is_tracked, base, written
 
-    def __cinit__(self, reader, dict formats):
+    def __cinit__(self, reader):
         self.describe, self.writable = reader.describe, reader.writable
         self.is_array = reader.describe is None
         if (own := reader.exchange) is None:
@@ -65,7 +65,7 @@ cdef class NativeReader:
         cdef Exchange *exchange = <Exchange *>PyCapsule_GetPointer(own.capsule, "dlpack_exchange_api")
         if exchange.major == 1 and exchange.describe:
             self.exchange = exchange
-            self.types = {code << 8 | bits: formats[fmt] for (code, bits), fmt in own.types.items()}
+            self.types = {code << 8 | bits: fmt for (code, bits), fmt in own.types.items()}
             self.storage, self.capacity, self.offset = own.storage, own.capacity, own.offset
             self.is_negated, self.is_tracked, self.base = own.is_negated, own.is_tracked, own.base
             self.written = own.written
@@ -153,7 +153,7 @@ cdef class Shortcuts:
             reader = self.readers[cls]
         else:
             given = self.reader_for(cls)
-            reader = None if given is None else NativeReader(given, self.engine.formats)
+            reader = None if given is None else NativeReader(given)
             if len(self.readers) < MOST_CLASSES:
                 self.readers[cls] = reader
         if reader is not None:
@@ -171,8 +171,8 @@ cdef class Shortcuts:
         if native is None:
             if reader.is_array or work.purpose == WRITE or (buffer := reader.describe(x)) is None:
                 return False
-            work.add_buffer(buffer, self.engine.formats)
-            native = self.engine.formats[buffer.format]
+            native = self.engine.native(buffer.format)
+            work.add_buffer(buffer, native)
         cdef ng_job *job = work.jobs + work.count - 1
         if work.purpose == MEASURE:
             shape = tuple([job.axes[axis].extent for axis in range(job.ndim)])
@@ -181,7 +181,7 @@ cdef class Shortcuts:
 
     cdef NativeFormat add_array(self, Gathering work, array):
         cdef int axis
-        cdef NativeFormat native = self.engine.dtypes.get(array.dtype)
+        cdef NativeFormat native = self.engine.native_of_dtype(array.dtype)
         if native is None:
             return None
         capsule = array.__array_struct__
@@ -221,9 +221,12 @@ cdef class Shortcuts:
             return None
         if info.device_type != DLPACK_CPU or info.lanes != 1 or info.ndim > NG_MAX_AXES:
             return None
-        cdef NativeFormat native = reader.types.get(info.code << 8 | info.bits)
-        if native is None or (info.ndim and not info.strides):
+        if (fmt := reader.types.get(info.code << 8 | info.bits)) is None or (info.ndim and not info.strides):
             return None
+        cdef NativeFormat native = self.engine.formats.get(fmt)
+        if native is None:  # Making it runs Python code.
+            self.engine.native(fmt)
+            return self.add_exchanged(work, reader, tensor)
         for axis in range(info.ndim):
             if info.shape[axis] <= 0 or info.strides[axis] < 0:
                 return None

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..formats import BY_DTYPE
+from ..formats import format_of
 from ..frameworks.numpy import holds_text
 from ..nest import join
 from ..protocol import dense_strides
@@ -48,7 +48,7 @@ def _fields(
         return
     elif len(shape) > limits.MOST_AXES:
         yield name, f"it has {len(shape)} axes; the limit is {limits.MOST_AXES}"
-    elif fmt := BY_DTYPE.get(dtype if dtype.isnative else dtype.newbyteorder()):
+    elif fmt := format_of(dtype):
         yield name, Strided(source, offset, fmt, shape, strides, not dtype.isnative)
     elif dtype.kind == "V":
         yield name, _RAW_BYTES.format(dtype.itemsize)

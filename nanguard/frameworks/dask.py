@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ..errors import UnreadableError
-from ..formats import BY_DTYPE, Format
+from ..formats import Format, format_of
 from ..views import Blocks, Composite, Remote, View
 from . import adapter_for, foreign
 from .base import Adapter, Destination, Member, unknown_dtype
@@ -27,7 +27,7 @@ class DaskAdapter(Adapter):
 
     def view(self, tensor: Any) -> View:
         dtype = tensor.dtype
-        if (fmt := BY_DTYPE.get(dtype if dtype.isnative else dtype.newbyteorder())) is None:
+        if (fmt := format_of(dtype)) is None:
             raise unknown_dtype(dtype)
         shape = tuple(0 if math.isnan(extent) else extent for extent in tensor.shape)
         return Composite(fmt.name, shape, "cpu", _no_memory, remote=Remote(tensor, _run))

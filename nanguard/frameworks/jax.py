@@ -12,7 +12,7 @@ import numpy as np
 
 from .. import registry
 from ..errors import UnreadableError
-from ..formats import BY_DTYPE, Format
+from ..formats import Format, format_of
 from ..protocol import Buffer, Index, Reader
 from ..views import Composite, Piece, View, moved, pieces_of
 from . import dlpack
@@ -119,7 +119,7 @@ class _JaxTracing(Tracing):
 
 
 def _plain(tensor: Any) -> Buffer | None:
-    if tensor.dtype not in BY_DTYPE or tensor.is_deleted():
+    if format_of(tensor.dtype) is None or tensor.is_deleted():
         return None
     device, *others = tensor.devices()
     return None if others or device.platform != "cpu" else Buffer.from_array(np.asarray(tensor))
@@ -138,7 +138,7 @@ def _concrete(tensor: Any) -> Any:
         raise UnreadableError("it has been deleted, or donated to a jitted function")
     if jnp.issubdtype(tensor.dtype, jax.dtypes.prng_key):
         return jax.random.key_data(tensor)
-    if tensor.dtype not in BY_DTYPE:
+    if format_of(tensor.dtype) is None:
         raise unknown_dtype(tensor.dtype)
     return tensor
 

@@ -10,6 +10,7 @@ from typing import IO, Any, NamedTuple, NoReturn
 
 from .. import frameworks
 from ..errors import quoted
+from ..formats import FORMATS, range_of
 from ..report import document, results
 from ..report.document import Document, Fields, Line
 from ..report.finding import Finding
@@ -17,7 +18,6 @@ from ..report.summary import number, plural
 
 VERSION = 1
 
-_LARGEST_FLOAT16 = 65504.0
 _MOST_LISTED = 8
 
 Samples = Mapping[int, Sequence[int]]
@@ -31,7 +31,7 @@ class Headroom(NamedTuple):
     @property
     def factor(self) -> float:
         """How many times larger that could be in float16. Below 1, it would overflow."""
-        return _LARGEST_FLOAT16 / self.largest if self.largest else math.inf
+        return range_of(FORMATS["float16"]).largest / self.largest if self.largest else math.inf
 
 
 @dataclass

@@ -9,12 +9,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import ml_dtypes
-
 from .. import frameworks
 from ..checks import scan, stats
 from ..errors import quoted
-from ..formats import FORMATS
+from ..formats import FORMATS, range_of
 from ..protocol import Stats
 from ..report import Report
 from ..report.finding import Event, Finding
@@ -80,16 +78,15 @@ def _cause(
     name: str, output: Stats, gradient: Stats | None, slots: dict[str, Stats], settings: Settings
 ) -> tuple[str, str]:
     dtype, size = output.dtype, largest(gradient) if gradient else 0.0
-    limits = ml_dtypes.finfo(FORMATS[dtype].real.dtype)  # type: ignore[no-untyped-call]
-    most, least = float(limits.max), float(limits.smallest_subnormal)
+    limits = range_of(FORMATS[dtype])
     wider = "keep the weights in float32, as nanguard.torch.MasterWeights does"
     if not math.isfinite(settings.rate):
         return f"the learning rate for {quoted(name)} is {settings.rate}", "check the schedule"
-    if slots and size * size > most:
+    if slots and size * size > limits.largest:
         return (
             f"the gradient of {quoted(name)} reaches {number(size)}, whose square overflows "
             f"{dtype} in the optimizer's {next(iter(slots))}",
-            "clip the gradients" + (f", or {wider}" if limits.bits < 32 else ""),
+            "clip the gradients" + (f", or {wider}" if FORMATS[dtype].size < 4 else ""),
         )
     if slots:
         return (
@@ -97,7 +94,7 @@ def _cause(
             f"gradient is (largest magnitude {number(size)})",
             "check the optimizer's settings, and any state that was loaded into it",
         )
-    if settings.epsilon is not None and settings.epsilon <= least / 2:
+    if settings.epsilon is not None and settings.epsilon <= limits.underflow:
         rounded = f", which is 0 in {dtype}" if settings.epsilon else ""
         return (
             f"eps is {settings.epsilon:g}{rounded}, so the update of {quoted(name)} divides by "

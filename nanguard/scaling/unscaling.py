@@ -9,7 +9,7 @@ from .. import dispatch, frameworks, nest, shortcuts
 from ..checks import all_finite
 from ..dispatch import Job
 from ..errors import UnreadableError, quoted
-from ..formats import BY_DTYPE, Format
+from ..formats import Format, format_of
 from ..frameworks.base import Adapter, Destination, Tracing, unknown_dtype
 from ..nest import Leaf
 from ..protocol import Buffer, Verdict
@@ -169,8 +169,8 @@ def _traced(
     for leaf in leaves:
         leaf.require_adapter()
         dtype = tracing.dtype(leaf.value)
-        if dtype not in BY_DTYPE:
+        if (source := format_of(dtype)) is None:
             raise UnreadableError(unknown_dtype(dtype).reason, leaf.name)
-        fmt = result_format(leaf.name, BY_DTYPE[dtype], wanted, known)
+        fmt = result_format(leaf.name, source, wanted, known)
         results.append(tracing.unscale(leaf.value, known or scale, fmt))
     return results, ~tracing.all_finite(results, known is not None or tracing.scale_is_good(scale))

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import checks, dispatch
-from ..formats import BY_DTYPE, FORMATS
+from ..formats import FORMATS
 from ..protocol import defines
 from ..scaling import unscale, unscale_
 from .expected import as_float64, assert_same_values, assert_stats, require, unscaled
@@ -235,7 +235,7 @@ def the_scale_may_be_on_the_device(subject: Subject) -> None:
     values = _normal(9000, np.dtype(np.float32))
     for dtype in subject.dtypes([*_COMMON, "int32", "int64"]):
         result, found = unscale(subject.put(values), subject.put(np.array([3], dtype)))
-        require(not found, f"a scale of {BY_DTYPE[dtype].name} set found_inf")
+        require(not found, f"a scale of {dtype.name} set found_inf")
         assert_same_values(subject.get(result), unscaled(values, 3.0))
     for bad in (0, -2, np.inf, np.nan, 1e-45):
         try:

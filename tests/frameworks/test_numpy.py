@@ -1,5 +1,6 @@
 import tracemalloc
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -56,3 +57,11 @@ def test_strided_arrays_are_not_copied():
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < array.nbytes / 10
+
+
+@pytest.mark.parametrize("name", [n for n in ml_dtypes.__all__ if n[-1].isdigit() or "_e" in n])
+def test_every_type_of_the_installed_ml_dtypes_is_known(name):
+    array = np.arange(256, dtype=np.uint8).view(getattr(ml_dtypes, name))
+    with np.errstate(all="ignore"):
+        wide = array.astype(np.complex128 if "complex" in name else np.float64)
+    assert ng.stats(array).num_nan == np.isnan(wide).sum()
