@@ -12,7 +12,7 @@ import traceback
 
 from ..errors import NonFiniteError
 from ..report import Level
-from ..report.document import Line, show
+from ..report.document import Fields, Line, show
 from ..tracing import Trace
 from ..tracing.patches import is_pool_thread
 from .status import CLEAN, NON_FINITE
@@ -92,8 +92,7 @@ def _execute(target: str, running: Trace, *, is_module: bool) -> None:
     for thread in threading.enumerate():  # As Python does before it exits.
         if not (thread.daemon or thread is threading.current_thread() or is_pool_thread(thread)):
             thread.join()
-    if running._session is not None:
-        running._session.left_behind({n: variables[n] for n in _RESULTS if n in variables})
+    running.left_behind({n: variables[n] for n in _RESULTS if n in variables})
     if leaving is not None:
         raise leaving
 
@@ -117,18 +116,14 @@ def _print_traceback(error: BaseException) -> None:
 
 def _conclude(running: Trace, status: int) -> int:
     sys.stdout.flush()
-    session = running._session
-    if session is None:
-        return status
-    if session.harm is not None:
-        if session.options.level is Level.RAISE:  # Otherwise it was printed when it happened.
-            session.harm.finding.print()
+    if running.finding is not None:
+        if running.level is Level.RAISE:  # Otherwise it was printed when it happened.
+            running.finding.print()
         return NON_FINITE
-    if (origin := session.first_origin) is not None:
-        note = (
-            f"nanguard: {origin.origin()}, but was not seen to reach a backward pass, a "
-            "weight or a check. "
-            "To see why it arose, run with --stop-at-first."
-        )
-        show([Line(note, "dim")], sys.stderr)
+    if (first := running.first_origin) is not None:
+        note = f"nanguard: {first.origin()}, but was not seen to do harm. In case it did:"
+        facts = [("inside", first.inside), ("cause", first.cause), ("try", first.hint)]
+        advice = "To make a bad result fail the run, pass it to nanguard.check."
+        blocks = Line(note, "dim"), Fields([fact for fact in facts if fact[1]]), Line(advice, "dim")
+        show([*blocks], sys.stderr)
     return status

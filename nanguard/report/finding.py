@@ -39,7 +39,10 @@ class Event:
 
     def where(self) -> str:
         parts = [f"{short_path(self.file)}:{self.line}"] if self.file else []
-        return " in ".join([*parts, *filter(None, [self.module])])
+        if self.module:
+            is_numbered = self.module.replace(".", "").isdigit()
+            parts.append(f"layer {self.module}" if is_numbered else self.module)
+        return " in ".join(parts)
 
     def __str__(self) -> str:
         return f"{self.what} ({self.where()})" if self.where() else self.what
@@ -141,7 +144,8 @@ class Finding:
             stats_row(f"input {number}" if numbered else "input", stats)
             for number, stats in enumerate(self.inputs[:6])
         ]
-        rows += [stats_row("output", self.output, "bad")] if self.output else []
+        label = "output" if self.op != "input" else "bad input" if rows else "input"
+        rows += [stats_row(label, self.output, "bad")] if self.output else []
         return [*blocks, stats_table(rows)] if rows else blocks
 
 

@@ -36,6 +36,20 @@ class Trace:
     def finding(self) -> Finding | None:
         return self._session.harm.finding if self._session and self._session.harm else None
 
+    @property
+    def first_origin(self) -> Finding | None:
+        """Where the first bad value that is not a mask arose, whether or not it did harm."""
+        return self._session.first_origin if self._session else None
+
+    @property
+    def level(self) -> Level:
+        return self._options.level
+
+    def left_behind(self, variables: dict[str, Any]) -> None:
+        """Judges the variables that a script ends with, unless it took optimizer steps."""
+        if self._session is not None:
+            self._session.left_behind(variables)
+
     def __enter__(self) -> Trace:
         if self._context is not None:
             raise RuntimeError("this trace is running already")

@@ -11,9 +11,11 @@ import numpy as np
 
 from ..protocol import Index
 from ..report.summary import number, plural
+from . import slopes
 from .evidence import Evidence
 from .operands import Kinds, Operand
 from .ops import Op
+from .slopes import LOGS, SLOPES
 
 _INF, _TINY = math.inf, sys.float_info.min * sys.float_info.epsilon
 
@@ -43,39 +45,18 @@ UNCERTAIN = Cause(
     "look at their ranges below, and run this op in float64 to see if it is a matter of precision",
 )
 
-_LOGS = ("log", "log2", "log10")
 _DIVISOR = {"div": 1, "addcdiv": 2, "remainder": 1, "fmod": 1, "reciprocal": 0, "rsqrt": 0}
 _DOMAINS = {
-    **dict.fromkeys((*_LOGS, "sqrt", "rsqrt"), (0.0, _INF)),
+    **dict.fromkeys((*LOGS, "sqrt", "rsqrt"), (0.0, _INF)),
     **dict.fromkeys(("acos", "asin", "atanh", "erfinv", "erf_inv"), (-1.0, 1.0)),
     "log1p": (-1.0, _INF),
     "acosh": (1.0, _INF),
     "logit": (0.0, 1.0),
 }
-# Where the slope is infinite, and how to stay away from there.
-_SLOPES = {
-    "sqrt": ("at 0", "keep its input above 0, as in x.clamp_min(1e-12).sqrt()"),
-    "rsqrt": ("at 0", "add a small epsilon to its input"),
-    **dict.fromkeys(_LOGS, ("at 0", "clamp its input above 0 before the log, not after")),
-    "log1p": ("at -1", "clamp its input above -1"),
-    "pow": ("at 0 for an exponent below 1", "keep the base above 0, as in x.clamp_min(1e-12) ** p"),
-    "norm": ("at the zero vector", "use sqrt(sum(x * x) + 1e-12), or the squared norm"),
-    "std": ("when all values are equal", "use sqrt(var(x) + 1e-8)"),
-    "div": (
-        "where the divisor is 0",
-        "make the divisor safe before dividing, not the result after",
-    ),
-    "reciprocal": ("at 0", "make its input safe before dividing, not the result after"),
-    "atan2": ("at the origin", "add a small epsilon to one argument"),
-    "hypot": ("at the origin", "add a small epsilon to one argument"),
-    "acosh": ("at 1", "clamp its input to at least 1 + 1e-6"),
-    **dict.fromkeys(("acos", "asin", "atanh"), ("at ±1", "clamp its input to ±(1 - 1e-6)")),
-}
 _EXPONENTIALS = {"exp": 1.0, "expm1": 1.0, "sinh": 1.0, "cosh": 1.0, "exp2": math.log(2)}
 _ARITHMETIC = {"add", "sub", "mul", "div", "pow", "square", "reciprocal", "lerp"}
 _ARITHMETIC |= {"addcmul", "addcdiv"}
 _SUMS = {"matmul", "conv", "sum", "mean", "cumsum", "prod", "cumprod", "norm", "var", "std"}
-_UNDEFINED_SLOPES = ("norm", "atan2", "hypot")
 _SOFTMAXES = ("softmax", "attention", "logsumexp")
 _MASKED_ROW_HINT = (
     "leave one position of each row unmasked, or mask with the dtype's lowest finite value and "
@@ -84,11 +65,10 @@ _MASKED_ROW_HINT = (
 
 
 def _infinite_slope(e: Evidence) -> Cause | None:
-    if e.op.phase != "backward" or e.name not in _SLOPES or not e.inputs_are_finite:
+    if e.op.phase != "backward" or e.name not in SLOPES or not e.inputs_are_finite:
         return None
-    where, hint = _SLOPES[e.name]
-    slope = "undefined" if e.name in _UNDEFINED_SLOPES else "infinite"
-    text = f"the slope of {e.name} is {slope} {where}"
+    (where, _, is_undefined), hint = SLOPES[e.name], slopes.advice(e)
+    text = f"the slope of {e.name} is {'undefined' if is_undefined else 'infinite'} {where}"
     place = 0 if e.kernel == "pow" else _DIVISOR.get(e.kernel)
     if e.op.kernel.endswith("_grad"):  # One kernel for the whole of it, whose operands are hidden.
         return Cause(f"{text}, which is the likely reason; its input was not kept", hint)
@@ -96,7 +76,7 @@ def _infinite_slope(e: Evidence) -> Cause | None:
         return None
     found = e.zeros(place)
     text += f", and {found if where.startswith('at 0') else found.replace('exactly 0', 'there')}"
-    if e.is_nan and place and e.is_zero(0):
+    if e.is_nan and place and e.is_zero(0) and not is_undefined:
         text += (
             ". The gradient that arrives is 0, as it is behind a where or a mask, but 0/0 is NaN"
         )
@@ -105,18 +85,21 @@ def _infinite_slope(e: Evidence) -> Cause | None:
 
 def _lost_epsilon(e: Evidence) -> Cause | None:
     epsilon = e.op.session.lost_epsilon
-    place = 0 if e.kernel in _LOGS else _DIVISOR.get(e.kernel)
+    place = 0 if e.kernel in LOGS else _DIVISOR.get(e.kernel)
     if e.dtype != "float16" or epsilon is None or place is None or not e.is_zero(place):
         return None
+    inside = e.op.site.inside  # JAX has no optimizer phase.
+    in_optimizer = e.op.phase == "optimizer" or (inside is not None and "optax" in inside.file)
+    wider = "keep float32 master weights" if in_optimizer else "do this in float32"
     return Cause(
         f"an epsilon of {epsilon:g} was used, but it rounds to zero in float16, so "
         f"{e.zeros(place, 'divisors' if place else 'inputs')}",
-        "do this in float32 (an optimizer needs float32 master weights), or use 1e-4",
+        f"{wider}, or raise the epsilon to {slopes.tiny(e.dtype)}",
     )
 
 
 def _log_of_zero(e: Evidence) -> Cause | None:
-    if e.kernel not in _LOGS or e.is_nan or not e.is_zero(0):
+    if e.kernel not in LOGS or e.is_nan or not e.is_zero(0):
         return None
     return Cause(
         f"the log of zero is -Inf, and {e.zeros(0)}",
@@ -127,7 +110,8 @@ def _log_of_zero(e: Evidence) -> Cause | None:
 def _outside_domain(e: Evidence) -> Cause | None:
     if e.kernel == "pow" and e.is_nan and e.may_be(0, -_INF, -_TINY):
         text = "a negative base is outside the domain of a fractional power"
-        return Cause(text, "clamp the base to 0 or more, or use sign(x) * abs(x) ** p")
+        hint = f"keep the base above 0, as in x.clip(min={slopes.tiny(e.dtype)}) ** p"
+        return _wraparound(e, text) or Cause(text, f"{hint}; at 0 the slope can be infinite")
     if e.kernel == "xlogy" and e.is_nan and e.may_be(1, -_INF, -_TINY):
         text = "xlogy takes the log of its second input, and a negative one is outside that domain"
         return Cause(text, "if the target of kl_div holds log-probabilities, pass log_target=True")
@@ -146,14 +130,28 @@ def _outside_domain(e: Evidence) -> Cause | None:
     worst = (stats.min if below else stats.max) or 0.0
     worst = worst if not low <= worst <= high else e.value(0)
     is_close = abs(worst - (low if below else high)) < 1e-2
-    which = f"{'a negative' if below and not low else 'an'} input, {worst:.{9 if is_close else 4}g}"
-    text = f"{which}, is outside the domain of {e.kernel} ({bounds})"
+    figure = f"{worst:.{9 if is_close else 4}g}"
+    if worst != e.value(0) and stats.numel > 1:
+        figure = f"as {'low' if below else 'high'} as {figure}"
+    which = "a negative" if below and not low else "an"
+    text = f"{which} input, {figure}, is outside the domain of {e.kernel} ({bounds})"
     if is_close:
         return Cause(
             f"{text}, by so little that rounding is the likely reason",
-            "clamp the input to the domain",
+            "clamp the input to just inside the domain; at its edge the slope is infinite",
         )
-    return Cause(text, "find why the input leaves the domain, or clamp it")
+    hint = "find why the input leaves the domain; this far out, a clamp would only hide the fault"
+    if not below or high < _INF:
+        return Cause(text, hint)
+    return _wraparound(e, text) or Cause(
+        text, f"{hint}. If it is a square or a sum of integers, they may have overflowed"
+    )
+
+
+def _wraparound(e: Evidence, text: str) -> Cause | None:
+    found = e.op.find_wraparound and e.op.find_wraparound()
+    hint = "cast the integers to float before that arithmetic, as in x.astype(float)"
+    return Cause(f"{text}: {found}", hint) if found else None
 
 
 def _division_by_zero(e: Evidence) -> Cause | None:
@@ -162,6 +160,10 @@ def _division_by_zero(e: Evidence) -> Cause | None:
         return None
     what = "0/0" if e.is_nan and place and e.is_zero(place - 1) else "division by zero"
     hint = "add a small epsilon to the divisor, or clamp it; a count of zero needs its own case"
+    if e.op.phase == "backward" and e.name not in (*_DIVISOR, "rdiv") and not e.op.site.inside:
+        # The division is in the framework's formula, where no epsilon can be added.
+        what += f" in the derivative of {e.name}"
+        hint = f"keep the input of {e.name} away from where its slope is not finite"
     if e.dtype == "float16":
         hint += ". In float16, anything below 3e-8 rounds to zero, an epsilon too"
     return Cause(f"{what}: {e.zeros(place, 'divisors' if place else 'inputs')}", hint)
@@ -312,10 +314,13 @@ def from_exception(category: str, kernel: str) -> Cause:
             "rescale the input, or use a wider type",
         )
     if category == "divide":
-        text = "the log of zero is -Inf" if kernel in _LOGS else "division by zero"
+        text = "the log of zero is -Inf" if kernel in LOGS else "division by zero"
         return Cause(text, "keep the input away from 0, with a small epsilon")
     if kernel in _DOMAINS or kernel == "pow":
-        return Cause(f"an input is outside the domain of {kernel}", "clamp the input to the domain")
+        return Cause(
+            f"an input is outside the domain of {kernel}",
+            "find why, or if it is only rounding, clamp the input to just inside the domain",
+        )
     forms = {"div": "0/0 or Inf / Inf", "mul": "0 × Inf", "add": "Inf - Inf", "sub": "Inf - Inf"}
     return Cause(forms[kernel], "check the operands of this line") if kernel in forms else UNCERTAIN
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from .. import nest
-from . import causes, opnames, patches, places
+from . import causes, numpy_wraparound, opnames, patches, places
 from .blame import Loose, outline
 from .numpy_operands import Call, running_call
 from .operands import Kinds, Operand
@@ -55,6 +55,7 @@ class NumpyTracer(Tracer):
             return
         site = places.here(name, None, frame)
         op = Op(self.session, name, lambda: (site, "forward"), untracked=True)
+        op.find_wraparound = lambda: numpy_wraparound.behind(frame)
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
             call = running_call(frame)
             if call is None or not self._follow(op, call, is_ufunc=name == ufunc):

@@ -52,24 +52,35 @@ class _Unknown(Exception):
 
 
 def running_call(frame: FrameType) -> Call | None:
+    node = running_node(frame)
+    try:
+        return None if node is None else as_call(node, {**frame.f_globals, **frame.f_locals})
+    except Exception:
+        return None
+
+
+def running_node(frame: FrameType) -> ast.expr | None:
     positions = next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
     try:
-        node = _nodes(frame.f_code.co_filename).get((*positions,))
-        return None if node is None else _as_call(node, {**frame.f_globals, **frame.f_locals})
+        return _nodes(frame.f_code.co_filename).get((*positions,))
     except Exception:
         return None
 
 
 @functools.lru_cache(maxsize=16)
-def _nodes(file: str) -> dict[tuple[int | None, ...], ast.AST]:
-    tree = ast.parse("".join(linecache.getlines(file)))
-    calls = (node for node in ast.walk(tree) if isinstance(node, (ast.Call, ast.BinOp)))
+def tree_of(file: str) -> ast.Module:
+    return ast.parse("".join(linecache.getlines(file)))
+
+
+@functools.lru_cache(maxsize=16)
+def _nodes(file: str) -> dict[tuple[int | None, ...], ast.expr]:
+    calls = (node for node in ast.walk(tree_of(file)) if isinstance(node, (ast.Call, ast.BinOp)))
     return {(n.lineno, n.end_lineno, n.col_offset, n.end_col_offset): n for n in calls}
 
 
-def _as_call(node: ast.AST, names: dict[str, Any]) -> Call:
+def as_call(node: ast.AST, names: dict[str, Any]) -> Call:
     def plain(*nodes: ast.AST) -> list[Any]:
-        values = [_value(each, names) for each in nodes]
+        values = [value_of(each, names) for each in nodes]
         if not all(type(v) is np.ndarray or isinstance(v, _PLAIN[1:]) for v in values):
             raise _Unknown
         return values
@@ -80,9 +91,9 @@ def _as_call(node: ast.AST, names: dict[str, Any]) -> Call:
         case ast.UnaryOp(op, operand):
             return Call(_OPERATORS[type(op)], plain(operand))
         case ast.Call(callee, args, keywords) if all(k.arg not in (None, "out") for k in keywords):
-            function = _value(callee, names)
-            arguments = [_value(each, names) for each in args]
-            options = {str(k.arg): _value(k.value, names) for k in keywords}
+            function = value_of(callee, names)
+            arguments = [value_of(each, names) for each in args]
+            options = {str(k.arg): value_of(k.value, names) for k in keywords}
             name, owner = getattr(function, "__name__", ""), getattr(function, "__self__", None)
             if isinstance(owner, (np.ndarray, np.generic)) and name in _PURE:
                 function, arguments = getattr(type(owner), name), [owner, *arguments]
@@ -97,7 +108,7 @@ def _as_call(node: ast.AST, names: dict[str, Any]) -> Call:
     raise _Unknown
 
 
-def _value(node: ast.AST | None, names: dict[str, Any]) -> Any:
+def value_of(node: ast.AST | None, names: dict[str, Any]) -> Any:
     match node:
         case None:
             return None
@@ -106,13 +117,13 @@ def _value(node: ast.AST | None, names: dict[str, Any]) -> Any:
         case ast.Name(name):
             return names[name] if name in names else getattr(builtins, name)
         case ast.Tuple(items):
-            return tuple(_value(item, names) for item in items)
+            return tuple(value_of(item, names) for item in items)
         case ast.List(items):
-            return [_value(item, names) for item in items]
+            return [value_of(item, names) for item in items]
         case ast.Slice(start, stop, step):
-            return slice(*(_value(part, names) for part in (start, stop, step)))
+            return slice(*(value_of(part, names) for part in (start, stop, step)))
         case ast.Attribute(parent, name):
-            owner = _value(parent, names)
+            owner = value_of(parent, names)
             # Not through a property, which could do anything.
             return (
                 getattr(owner, name)
@@ -120,9 +131,9 @@ def _value(node: ast.AST | None, names: dict[str, Any]) -> Any:
                 else vars(owner)[name]
             )
         case ast.Subscript(parent, index):
-            owner = _value(parent, names)
+            owner = value_of(parent, names)
             if type(owner) not in (np.ndarray, list, tuple, dict):
                 raise _Unknown
-            return owner[_value(index, names)]
-    function, arguments = _as_call(node, names)
+            return owner[value_of(index, names)]
+    function, arguments = as_call(node, names)
     return function(*arguments)

@@ -41,6 +41,8 @@ class Op:
     """Its inputs come by a route on which marks are lost, so any loose ones may be theirs."""
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     """Arguments that are not operands, such as ``dim``."""
+    find_wraparound: Callable[[], str | None] | None = None
+    """Says which integer arithmetic overflowed on the way to its inputs, if any did."""
 
     @functools.cached_property
     def inputs(self) -> list[Operand]:

@@ -85,11 +85,14 @@ class Session:
         self.crashes, self.training = Crashes(self), Training(self)
         self._thread = threading.get_ident()
         self._paths: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+        self._misses: weakref.WeakKeyDictionary[Any, set[Hashable]] = weakref.WeakKeyDictionary()
+        """For a module with no path, each set of roots that was searched for it in this step."""
 
     rank = staticmethod(frameworks.rank)
 
     def set_step(self, step: int) -> None:
         self.step, self.lost_epsilon = step, None
+        self._misses.clear()  # A model can gain modules.
         self._was_on |= self.is_on
         self.is_on = self.is_open and self.options.covers_step(step)
 
@@ -102,11 +105,15 @@ class Session:
 
     def module_path(self, site: Site) -> str | None:
         module = site.module() if site.module else None
-        if not isinstance(module, Hashable) or module is None:
+        if not isinstance(module, Hashable) or module is None or module is self.model:
             return None
         if module not in self._paths:
-            named = places.module_paths(site, self.model)
-            self._paths.update(pair for pair in named if isinstance(pair[0], Hashable))
+            searched = tuple(map(id, places.roots(site, self.model)))
+            if searched not in self._misses.get(module, ()):
+                named = places.module_paths(site, self.model)
+                self._paths.update(pair for pair in named if isinstance(pair[0], Hashable))
+                if module not in self._paths:
+                    self._misses.setdefault(module, set()).add(searched)
         return self._paths.get(module)
 
     def saw_number(self, number: float) -> None:

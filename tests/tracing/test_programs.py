@@ -6,7 +6,7 @@ import pytest
 
 import nanguard as ng
 from support import programs
-from support.programs import faulty, healthy, reported  # noqa: F401
+from support.programs import faulty, healthy, remedied, reported  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

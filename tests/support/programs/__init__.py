@@ -1,6 +1,6 @@
 """Small programs with a known verdict, and the judge that compares a finding with it.
 
-Importing `faulty`, `healthy` or `reported` adds that module's programs to `FAULTY` and `HEALTHY`.
+Importing one of this package's modules adds its programs to `FAULTY` and `HEALTHY`.
 The verdicts are model-labelled.
 """
 
