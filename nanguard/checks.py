@@ -14,6 +14,7 @@ from .errors import NonFiniteError
 from .measure import any_nonfinite, measure
 from .protocol import Stats
 from .report import Level, Report, announce, error_message, merging
+from .report import finding as findings
 from .report.finding import Finding
 from .report.log import log
 from .survey import UNNAMED, Skip, Survey
@@ -197,7 +198,7 @@ def check(
         raise NonFiniteError(message, report, finding)
     announce(report, chosen, frameworks.rank())
     if finding is not None:
-        log(finding.document())
+        log(findings.describe(finding))
     return result
 
 

@@ -12,6 +12,7 @@ import traceback
 
 from ..errors import NonFiniteError
 from ..report import Level
+from ..report import finding as findings
 from ..report.document import Fields, Line, show
 from ..tracing import Trace
 from ..tracing.patches import is_pool_thread
@@ -92,7 +93,7 @@ def _execute(target: str, running: Trace, *, is_module: bool) -> None:
     for thread in threading.enumerate():  # As Python does before it exits.
         if not (thread.daemon or thread is threading.current_thread() or is_pool_thread(thread)):
             thread.join()
-    running.left_behind({n: variables[n] for n in _RESULTS if n in variables})
+    running._left_behind({n: variables[n] for n in _RESULTS if n in variables})
     if leaving is not None:
         raise leaving
 
@@ -117,11 +118,13 @@ def _print_traceback(error: BaseException) -> None:
 def _conclude(running: Trace, status: int) -> int:
     sys.stdout.flush()
     if running.finding is not None:
-        if running.level is Level.RAISE:  # Otherwise it was printed when it happened.
+        if running._level is Level.RAISE:  # Otherwise it was printed when it happened.
             running.finding.print()
         return NON_FINITE
     if (first := running.first_origin) is not None:
-        note = f"nanguard: {first.origin()}, but was not seen to do harm. In case it did:"
+        note = (
+            f"nanguard: {findings.origin_of(first)}, but was not seen to do harm. In case it did:"
+        )
         facts = [("inside", first.inside), ("cause", first.cause), ("try", first.hint)]
         advice = "To make a bad result fail the run, pass it to nanguard.check."
         blocks = Line(note, "dim"), Fields([fact for fact in facts if fact[1]]), Line(advice, "dim")

@@ -12,6 +12,7 @@ from .. import frameworks
 from ..errors import quoted
 from ..formats import FORMATS, range_of
 from ..report import document, results
+from ..report import finding as findings
 from ..report.document import Document, Fields, Line
 from ..report.finding import Finding
 from ..report.summary import number, plural
@@ -158,7 +159,7 @@ class Audit(Mapping[Hashable, LoaderAudit]):
         for name, each in titled.items():
             if not each.ok:
                 blocks.append(Fields(_places(each), f"Bad in {name}:", "bad"))
-                blocks += each.finding.document() if each.finding else [Line(each.note)]
+                blocks += findings.describe(each.finding) if each.finding else [Line(each.note)]
         return blocks
 
 
@@ -193,6 +194,6 @@ def _places(audit: LoaderAudit) -> list[tuple[str, str]]:
 def _to_data(audit: LoaderAudit) -> dict[str, Any]:
     return {
         **vars(audit),
-        "finding": audit.finding and audit.finding.to_data(),
+        "finding": audit.finding and findings.to_data(audit.finding),
         "headroom": audit.headroom and audit.headroom._asdict(),
     }

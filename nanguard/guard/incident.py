@@ -12,6 +12,7 @@ from typing import IO, Any
 
 from ..errors import NonFiniteError
 from ..report import Level, Report, document, storage, summary
+from ..report import finding as findings
 from ..report.document import Document, Line
 from ..report.finding import Finding
 from . import randomness
@@ -80,7 +81,7 @@ class Incident:
 
 def describe(incident: Incident) -> Document:
     if incident.finding is not None:
-        blocks = incident.finding.document()
+        blocks = findings.describe(incident.finding)
     else:
         headline, *blocks = summary.describe(incident.report, Level.WARN, incident.rank, _ROWS)
         if isinstance(headline, Line):
@@ -96,7 +97,7 @@ def as_error(incident: Incident) -> NonFiniteError:
 
 def to_data(incident: Incident) -> dict[str, Any]:
     plain = {name: getattr(incident, name) for name in _PLAIN}
-    return {**plain, "finding": incident.finding and incident.finding.to_data()}
+    return {**plain, "finding": incident.finding and findings.to_data(incident.finding)}
 
 
 def from_data(data: Mapping[str, Any], path: Path, read: Callable[[str], Any]) -> Incident:

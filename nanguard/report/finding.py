@@ -78,26 +78,9 @@ class Finding:
     inside: str = ""
     """Where the operation ran, if that is not the line given."""
 
-    def origin(self) -> Event:
-        """The event in ``chain`` that this finding blames."""
-        mine = self.op, self.phase, self.file, self.line
-        same = [
-            e
-            for e in self.chain
-            if (e.op, e.phase, e.file, e.line) == mine and e.what.startswith(self.kind)
-        ]
-        return (
-            same[0]
-            if same
-            else Event(self.kind, self.op, self.phase, self.module, self.file, self.line, self.step)
-        )
-
     def to_json(self) -> str:
         """Strict JSON, with a version."""
-        return json.dumps(self.to_data(), allow_nan=False)
-
-    def to_data(self) -> dict[str, Any]:
-        return {"version": VERSION, **dataclasses.asdict(self)}
+        return json.dumps(to_data(self), allow_nan=False)
 
     @classmethod
     def from_json(cls, text: str | bytes | Mapping[str, Any]) -> Finding:
@@ -115,38 +98,71 @@ class Finding:
             raise ValueError(f"this is not a nanguard finding: {error}") from None
 
     def print(self, *, file: IO[str] | None = None) -> None:
-        document.show(self.document(), file)
+        document.show(describe(self), file)
 
     def __repr__(self) -> str:
-        return document.as_text(self.document())
+        return document.as_text(describe(self))
 
     def _repr_html_(self) -> str:
-        return document.as_html(self.document())
+        return document.as_html(describe(self))
 
-    def document(self) -> Document:
-        rank = "" if self.rank is None else f" on rank {self.rank}"
-        when = f"{_PHASES.get(self.phase, self.phase)} step {self.step}{rank}"
-        source = "" if self.op == self.phase == "input" else f" from {self.op},"
-        blocks: Document = [Line(f"{self.kind}{source} in {when}", "bad")]
 
-        origin = self.origin()
-        where, at = origin.where(), self.chain.index(origin) if origin in self.chain else 0
-        story = ("before", self.chain[:at]), ("then", self.chain[at + 1 :])
-        facts = [("at", where), ("", self.source), ("inside", self.inside), ("cause", self.cause)]
-        facts.append(("values", self.values))
-        for label, events in (*story, ("or from", self.candidates)):
-            facts += [("" if number else label, str(each)) for number, each in enumerate(events)]
-        facts.append(("try", self.hint))
-        blocks.append(Fields([fact for fact in facts if fact[1]]))
+def origin_of(finding: Finding) -> Event:
+    """The event in its ``chain`` that a finding blames."""
+    mine = finding.op, finding.phase, finding.file, finding.line
+    same = [
+        e
+        for e in finding.chain
+        if (e.op, e.phase, e.file, e.line) == mine and e.what.startswith(finding.kind)
+    ]
+    return (
+        same[0]
+        if same
+        else Event(
+            finding.kind,
+            finding.op,
+            finding.phase,
+            finding.module,
+            finding.file,
+            finding.line,
+            finding.step,
+        )
+    )
 
-        numbered = len(self.inputs) > 1
-        rows = [
-            stats_row(f"input {number}" if numbered else "input", stats)
-            for number, stats in enumerate(self.inputs[:6])
-        ]
-        label = "output" if self.op != "input" else "bad input" if rows else "input"
-        rows += [stats_row(label, self.output, "bad")] if self.output else []
-        return [*blocks, stats_table(rows)] if rows else blocks
+
+def to_data(finding: Finding) -> dict[str, Any]:
+    return {"version": VERSION, **dataclasses.asdict(finding)}
+
+
+def describe(finding: Finding) -> Document:
+    rank = "" if finding.rank is None else f" on rank {finding.rank}"
+    when = f"{_PHASES.get(finding.phase, finding.phase)} step {finding.step}{rank}"
+    source = "" if finding.op == finding.phase == "input" else f" from {finding.op},"
+    blocks: Document = [Line(f"{finding.kind}{source} in {when}", "bad")]
+
+    origin = origin_of(finding)
+    where, at = origin.where(), finding.chain.index(origin) if origin in finding.chain else 0
+    story = ("before", finding.chain[:at]), ("then", finding.chain[at + 1 :])
+    facts = [
+        ("at", where),
+        ("", finding.source),
+        ("inside", finding.inside),
+        ("cause", finding.cause),
+    ]
+    facts.append(("values", finding.values))
+    for label, events in (*story, ("or from", finding.candidates)):
+        facts += [("" if number else label, str(each)) for number, each in enumerate(events)]
+    facts.append(("try", finding.hint))
+    blocks.append(Fields([fact for fact in facts if fact[1]]))
+
+    numbered = len(finding.inputs) > 1
+    rows = [
+        stats_row(f"input {number}" if numbered else "input", stats)
+        for number, stats in enumerate(finding.inputs[:6])
+    ]
+    label = "output" if finding.op != "input" else "bad input" if rows else "input"
+    rows += [stats_row(label, finding.output, "bad")] if finding.output else []
+    return [*blocks, stats_table(rows)] if rows else blocks
 
 
 _PLAIN_TYPES = {

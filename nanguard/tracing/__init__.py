@@ -42,10 +42,10 @@ class Trace:
         return self._session.first_origin if self._session else None
 
     @property
-    def level(self) -> Level:
+    def _level(self) -> Level:
         return self._options.level
 
-    def left_behind(self, variables: dict[str, Any]) -> None:
+    def _left_behind(self, variables: dict[str, Any]) -> None:
         """Judges the variables that a script ends with, unless it took optimizer steps."""
         if self._session is not None:
             self._session.left_behind(variables)

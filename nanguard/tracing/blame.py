@@ -19,6 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..protocol import Index
+from ..report import finding as findings
 from ..report.finding import Event
 from ..views import unravel
 from . import causes, opnames, probing
@@ -115,7 +116,9 @@ class Blame:
             new = self.made(op, output, Kinds.NAN, where)
             before = trail.origin
             how = "came in" if before.op == "input" else f"was written by {before.op}"
-            mask = dataclasses.replace(before.origin(), what=f"a deliberate {before.kind} {how}")
+            mask = dataclasses.replace(
+                findings.origin_of(before), what=f"a deliberate {before.kind} {how}"
+            )
             origin = dataclasses.replace(new.origin, chain=(mask, *new.origin.chain))
             return dataclasses.replace(new, origin=origin)
         how = causes.turning(op, output, _first(output, Kinds.NAN, where)) if output else ""

@@ -6,10 +6,9 @@ import contextlib
 import math
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from ..formats import FORMATS
+from ..formats import FORMATS, range_of
 from ..protocol import Index
 from ..report.summary import number
 from . import opnames
@@ -69,8 +68,7 @@ class Evidence:
     def limit(self) -> float:
         """The largest finite value of the output's type."""
         fmt = FORMATS.get(self.dtype)
-        limits: Any = ml_dtypes.finfo
-        return float(limits(fmt.real.dtype).max) if fmt else math.inf
+        return range_of(fmt).largest if fmt else math.inf
 
     def summary(self) -> str:
         """The operands and the result at the bad position."""

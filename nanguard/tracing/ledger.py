@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..protocol import Buffer
+from ..report import finding as findings
 from ..report.finding import Event, Finding
 from .operands import Kinds, Operand
 
@@ -44,7 +45,11 @@ class Trail:
 
     def rivalled_by(self, others: Sequence[Trail]) -> Trail:
         """With other origins that cannot be ruled out."""
-        rivals = {t.source: t.origin.origin() for t in others if not t.intended and not t.silent}
+        rivals = {
+            t.source: findings.origin_of(t.origin)
+            for t in others
+            if not t.intended and not t.silent
+        }
         rivals.pop(self.source, None)
         candidates = tuple(dict.fromkeys([*rivals.values(), *self.origin.candidates]))
         return replace(self, origin=replace(self.origin, candidates=candidates[:_MOST_CANDIDATES]))

@@ -9,6 +9,7 @@ from collections.abc import Hashable, Sequence
 from ..formats import FLOAT16_OVERFLOW
 from ..protocol import Stats
 from ..report import Level, storage
+from ..report import finding as findings
 from ..report.document import Line
 from ..report.events import LogFile
 from ..report.finding import Finding
@@ -63,9 +64,9 @@ class Output:
         ):
             return
         if self._file and not self._options.paddle_format:
-            self._file.record("finding", finding=finding.to_data())
+            self._file.record("finding", finding=findings.to_data(finding))
         if printed and not self._options.is_silent:
-            log(finding.document())
+            log(findings.describe(finding))
 
     def _as_paddle_does(self, op: Op, output: Operand) -> None:
         stats, level = output.stats, self._options.level

@@ -88,8 +88,13 @@ class TorchTracer(Tracer):
             what = f"decided the result of {operator.name}"
             session.report(self._harm_of_inputs(call, operator, what, kinds))
         elif role == "communication" and session.sent is None and self.is_marked(arguments):
-            harm = self._harm_of_inputs(call, operator, "was sent to the other ranks", Kinds.ALL)
-            session.sent = harm if harm and harm.finding.cause not in causes.FORESEEN else None
+            # The buffer for the result is an input too, and may hold any garbage.
+            op, what = self._op(call, operator), "was sent to the other ranks"
+            harms = (
+                session.assess_operand(x, op, "input", what, Kinds.ALL, True) for x in op.inputs
+            )
+            own = (harm for harm in harms if harm and harm.finding.cause not in causes.FORESEEN)
+            session.sent = next(own, None)
         elif role == "escape" and is_bad(first):
             session.blame.escape(call.inputs()[0], self._op(call, operator))
 
