@@ -6,6 +6,7 @@ import itertools
 import math
 import os
 import statistics
+import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -23,15 +24,16 @@ _LIST_SIZES, _LIST_LENGTH = [1 << 10, 16 << 10], 1000
 _DTYPES = ("float32", "float16", "bfloat16", "float64", "float8_e4m3fn")
 _CALLS = ("all_finite", "stats", "unscale_")
 _NOISE = 0.9  # Two runs of one contender differ by up to a tenth here.
-_SECONDS, _HOPELESS = 0.25, 4
+_ROUNDS, _SECONDS_PER_TURN, _FAR = 11, 0.006, 3
 _CHART = "NANGUARD_CHART"
+
+# All contenders take turns with these, so that the values go down and up again and stay in range.
+_SCALES, _FACTORS, _turn = (2.0, 0.5), (0.5, 2.0), itertools.cycle((0, 1)).__next__
 
 Contenders = dict[str, Callable[[], object]]
 
 
 class Cell(NamedTuple):
-    speed: float
-    """Ours, in GiB/s."""
     ratio: float
     peer: str
 
@@ -64,7 +66,7 @@ def _arrays(name: str, size: int, strided: bool) -> tuple[Any, Any]:
 
 def _one_tensor(call: str, a: Any, t: Any) -> tuple[Contenders, Contenders]:
     """For torch and for NumPy, each with ours first. Each ends with an answer in Python."""
-    ok, scales = math.isfinite, itertools.cycle([2.0, 0.5]).__next__
+    ok = math.isfinite
     if call == "all_finite":
         return {
             "ours": lambda: ng.all_finite(t),
@@ -72,7 +74,7 @@ def _one_tensor(call: str, a: Any, t: Any) -> tuple[Contenders, Contenders]:
             "mm": lambda: [ok(x.item()) for x in t.aminmax()],
             "isf": lambda: bool(t.isfinite().all()),
             "dot": lambda: ok(t.dot(t).item()),
-            "amp": _amp([t], 1.0),
+            "amp": _amp([t], writes=False),
         }, {
             "ours": lambda: ng.all_finite(a),
             "np.sum": lambda: ok(a.sum()),
@@ -85,21 +87,20 @@ def _one_tensor(call: str, a: Any, t: Any) -> tuple[Contenders, Contenders]:
             "mm": lambda: [x.item() for x in (*t.aminmax(), t.sum())],
         }, {"ours": lambda: ng.stats(a), "np.mm": lambda: (a.min(), a.max(), a.sum())}
     return {
-        "ours": lambda: ng.unscale_(t, scales()),
-        "amp": _amp([t], 2.0),
-        "mul": lambda: ok(t.mul_(scales()).sum().item()),
+        "ours": lambda: ng.unscale_(t, _SCALES[_turn()]),
+        "amp": _amp([t], writes=True),
+        "mul": lambda: ok(t.mul_(_FACTORS[_turn()]).sum().item()),
     }, {
-        "ours": lambda: ng.unscale_(a, scales()),
-        "np.mul": lambda: ok(np.multiply(a, scales(), out=a).sum()),
+        "ours": lambda: ng.unscale_(a, _SCALES[_turn()]),
+        "np.mul": lambda: ok(np.multiply(a, _FACTORS[_turn()], out=a).sum()),
     }
 
 
 def _many_tensors(call: str, ts: list[Any]) -> Contenders:
-    scales = itertools.cycle([2.0, 0.5]).__next__
     if call == "all_finite":
         return {
             "ours": lambda: ng.all_finite(ts),
-            "amp": _amp(ts, 1.0),
+            "amp": _amp(ts, writes=False),
             "norm": lambda: math.isfinite(torch.stack(torch._foreach_norm(ts)).sum().item()),
         }
     if call == "stats":
@@ -107,13 +108,15 @@ def _many_tensors(call: str, ts: list[Any]) -> Contenders:
             "ours": lambda: ng.scan(ts),
             "mm": lambda: torch.stack([x for t in ts for x in (*t.aminmax(), t.sum())]).tolist(),
         }
-    return {"ours": lambda: ng.unscale_(ts, scales()), "amp": _amp(ts, 2.0)}
+    return {"ours": lambda: ng.unscale_(ts, _SCALES[_turn()]), "amp": _amp(ts, writes=True)}
 
 
-def _amp(tensors: list[Any], scale: float) -> Callable[[], object]:
-    found, factors = torch.zeros(1), itertools.cycle(torch.tensor([[scale], [1 / scale]])).__next__
+def _amp(tensors: list[Any], *, writes: bool) -> Callable[[], object]:
+    found, one, factors = torch.zeros(1), torch.ones(1), [torch.tensor([x]) for x in _FACTORS]
     operator = torch._amp_foreach_non_finite_check_and_unscale_
-    return lambda: (operator(tensors, found, factors()), found.item())
+    if writes:
+        return lambda: (operator(tensors, found, factors[_turn()]), found.item())
+    return lambda: (operator(tensors, found, one), found.item())
 
 
 def _timed(call: Callable[[], object], calls: int) -> float:
@@ -123,36 +126,36 @@ def _timed(call: Callable[[], object], calls: int) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def _race(contenders: Contenders, size: int, behind: set[str]) -> Cell | None:
-    """``behind`` collects the peers that are too slow to be worth timing on the largest size."""
+def _race(contenders: Contenders, size: int, hopeless: set[str]) -> Cell | None:
+    """A peer is ``hopeless`` at 1 GiB if it was far behind both us and the best peer at 64 MiB."""
     first = {}
     for name, call in contenders.items():
-        if name in behind and size == _SIZES[-1]:
+        if name in hopeless and size == _SIZES[-1]:
             continue
         try:
-            first[name] = (
-                min(_timed(call, 2), _timed(call, 2)) if size < 1 << 24 else _timed(call, 2)
-            )
+            first[name] = min(_timed(call, 1) for _ in range(4 if size < 1 << 24 else 1))
         except (RuntimeError, TypeError):  # It has no kernel for this format.
             if name == "ours":
                 raise
-    if len(first) < 2:
+    ours = first.pop("ours")
+    if not first:
         return None
-    best = min(seconds for name, seconds in first.items() if name != "ours")
-    racing = {name: s for name, s in first.items() if name == "ours" or s < _HOPELESS * best}
-    behind.clear()
-    behind.update(contenders.keys() - racing.keys())
-    # An even number of calls, so that the values that go down and up again stay where they were.
-    calls = {name: 2 * max(1, round(_SECONDS / 30 / s)) for name, s in racing.items()}
+    best = min(first.values())
+    racing = {"ours": ours} | {name: s for name, s in first.items() if s < _FAR * best}
+    hopeless.clear()
+    hopeless.update(contenders.keys() - racing.keys())
     samples: dict[str, list[float]] = {name: [] for name in racing}
-    for _ in range(max(3, min(15, int(2 * _SECONDS / max(racing.values()))))):
-        for name in racing:
-            if not samples[name] or racing[name] < _HOPELESS * racing["ours"] or size < 1 << 24:
-                samples[name].append(_timed(contenders[name], calls[name]))
+    for _ in range(_ROUNDS if size < _SIZES[-1] else 3):
+        for name, seconds in racing.items():
+            if seconds > max(_FAR * ours, 0.05):  # More rounds would not change the verdict.
+                samples[name] = [seconds]
+            else:
+                calls = max(1, round(_SECONDS_PER_TURN / seconds))
+                samples[name].append(_timed(contenders[name], calls))
     medians = {name: statistics.median(times) for name, times in samples.items()}
     ours = medians.pop("ours")
     peer = min(medians, key=medians.__getitem__)
-    return Cell(size / 2**30 / ours, medians[peer] / ours, peer)
+    return Cell(medians[peer] / ours, peer)
 
 
 def _cells(name: str, strided: bool) -> Iterator[tuple[str, Cell | None]]:
@@ -160,8 +163,11 @@ def _cells(name: str, strided: bool) -> Iterator[tuple[str, Cell | None]]:
     for size in _SIZES:
         array, tensor = _arrays(name, size, strided)
         for call in _CALLS:
-            races = enumerate(_one_tensor(call, array, tensor))
+            races = list(enumerate(_one_tensor(call, array, tensor)))
             cells = [_race(each, size, behind[call, number]) for number, each in races]
+            best = min((cell.ratio for cell in cells if cell), default=0)
+            if cells[1] and cells[1].ratio > _FAR * best:  # NumPy's is not the one that counts.
+                behind[call, 1].update(races[1][1].keys() - {"ours"})
             yield call, min(filter(None, cells), key=lambda cell: cell.ratio, default=None)
         if not ng.all_finite(tensor):
             raise RuntimeError("the values overflowed, so all_finite was timed on an early exit")
@@ -184,6 +190,12 @@ def run() -> None:
             row = f"{name.partition('_')[0]}{', strided' * strided}"
             for call, cell in _cells(name, strided):
                 tables[call].setdefault(row, []).append(cell)
+            print(
+                row,
+                *(f"{c}: {', '.join(map(str, tables[c][row]))}" for c in _CALLS),
+                sep="\n",
+                file=sys.stderr,
+            )
     headers = ["", *map(_label, _SIZES), *(f"1,000 × {_label(size)}" for size in _LIST_SIZES)]
     for call, table in tables.items():
         rows = [[row, *(str(cell or "-") for cell in cells)] for row, cells in table.items()]

@@ -233,8 +233,7 @@ class Shortcuts(Protocol):
 
     def all_finite(self, x: Any, /) -> bool | None: ...
 
-    def measure(self, tensors: list[Any], /) -> list[Any] | None:
-        """For each, its dtype's name and its shape, and then the fields of its Tally."""
+    def stats(self, tensors: list[Any], /) -> list[Stats] | None: ...
 
     def unscale(self, x: Any, factor: float, /) -> bool | None: ...
 

@@ -1,4 +1,7 @@
-"""The CPU backend's way round the frontend, for ordinary host tensors and plain nests of them."""
+"""The CPU backend's way round the frontend, for ordinary host tensors and plain nests of them.
+
+Each function gives ``None`` where the usual route must be taken.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,6 @@ from typing import Any
 
 from . import frameworks, registry
 from .protocol import HostBackend, Reader, Shortcuts, Stats
-from .views import unravel
 
 _FACTORS = 1e-30, 1e30  # Well inside float32, in which narrow types are multiplied.
 
@@ -23,8 +25,8 @@ class _Undecided:
     def all_finite(self, x: Any, /) -> bool | None:
         return None if (own := _load()) is None else own.all_finite(x)
 
-    def measure(self, tensors: list[Any], /) -> Any:
-        return None if (own := _load()) is None else own.measure(tensors)
+    def stats(self, tensors: list[Any], /) -> list[Stats] | None:
+        return None if (own := _load()) is None else own.stats(tensors)
 
     def unscale(self, x: Any, factor: float, /) -> bool | None:
         return None if (own := _load()) is None else own.unscale(x, factor)
@@ -32,12 +34,12 @@ class _Undecided:
 
 _own: Shortcuts = _Undecided()
 all_finite: Callable[[Any], bool | None] = _own.all_finite
-"""Like the other two, it gives ``None`` where the usual route must be taken."""
+stats: Callable[[list[Any]], list[Stats] | None] = _own.stats
 
 
 def _use(shortcuts: Shortcuts) -> None:
-    global _own, all_finite
-    _own, all_finite = shortcuts, shortcuts.all_finite
+    global _own, all_finite, stats
+    _own, all_finite, stats = shortcuts, shortcuts.all_finite, shortcuts.stats
 
 
 def _load() -> Shortcuts | None:
@@ -49,17 +51,6 @@ def _load() -> Shortcuts | None:
 
 
 registry.on_change.append(lambda: _use(_Undecided()))
-
-
-def stats(tensors: list[Any]) -> list[Stats] | None:
-    if (measured := _own.measure(tensors)) is None:
-        return None
-    results = []
-    for (dtype, shape), (numel, nan, above, below, zero, low, high, mean, first) in measured:
-        index = None if first is None else unravel(first, shape)
-        counts = numel, nan, above + below, zero
-        results.append(Stats(dtype, shape, "cpu", *counts, low, high, mean, index))
-    return results
 
 
 def unscale_(x: Any, scale: Any) -> bool | None:

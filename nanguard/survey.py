@@ -146,7 +146,10 @@ class Survey:
                 # A file that was skipped under one link's name leaves the others unchecked.
                 whole = all(label in names_in or self._skips(label) for label in saved.labels)
                 figures = judge(names if whole else [], self._tensors, bad, self._unread)
-                self._checkpoints.append(Checkpoint(*saved[:5], *figures))
+                checkpoint = Checkpoint(*saved[:5], *figures)
+                if saved.lacks_weights and checkpoint.verdict == "clean":
+                    checkpoint = checkpoint._replace(verdict="empty")
+                self._checkpoints.append(checkpoint)
         if not (self._tensors or self._unread or self._any_skipped):
             labels = ", ".join(file.label for file in listing.files[:3])
             self._unread[labels] = "it holds no tensors, so nothing was checked"

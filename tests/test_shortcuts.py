@@ -91,6 +91,7 @@ def test_what_is_not_plain_is_declined(make):
     "make",
     [
         read_only,
+        lambda: np.broadcast_arrays(np.ones(2), np.ones((1, 2)))[0],
         lambda: torch.nn.Parameter(torch.ones(2), requires_grad=False),
         lambda: torch.nn.Parameter(torch.ones(2), requires_grad=False)[:1],
         lambda: torch.ones(2, requires_grad=True),

@@ -2,11 +2,12 @@
 """Turns Buffers into jobs for the C core, and runs them with the GIL released."""
 
 from cpython.exc cimport PyErr_Clear
+from cpython.object cimport PyObject_GenericSetAttr
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from cpython.ref cimport PyObject
 from libc.math cimport isfinite
 from libc.stdint cimport INT64_MAX, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t
-from libc.stdlib cimport free, getenv, llabs, qsort, realloc
+from libc.stdlib cimport free, getenv, llabs, malloc, qsort
 from libc.string cimport memcpy, memset, strcmp
 
 
@@ -165,7 +166,7 @@ cdef class Engine:
         cdef ng_job *job
         for i in range(work.count):
             target, job = targets[i], work.jobs + i
-            work.held.append(target)
+            work.hold(target)
             strides = target.strides
             job.to = &self.native(target.format).c
             job.target = <char *><uintptr_t>target.address

@@ -1,5 +1,9 @@
 # The jobs of one call, as the C core takes them.
 
+cdef enum:
+    OWN_AXES = 12
+
+
 cdef class Jobs:
     """It holds whatever keeps the jobs' memory alive, until the call ends."""
 
@@ -7,14 +11,30 @@ cdef class Jobs:
     cdef ng_axis *axes
     cdef Py_ssize_t count, capacity, axes_used, axes_capacity
     cdef int64_t bytes
-    cdef list held
+    cdef object first_held
+    cdef list others_held
+    # Room for one tensor, which spares most calls any allocation.
+    cdef ng_job own_job
+    cdef ng_axis own_axes[OWN_AXES]
 
     def __cinit__(self):
-        self.held = []
+        self.jobs, self.capacity = &self.own_job, 1
+        self.axes, self.axes_capacity = self.own_axes, OWN_AXES
 
     def __dealloc__(self):
-        free(self.jobs)
-        free(self.axes)
+        if self.jobs != &self.own_job:
+            free(self.jobs)
+        if self.axes != self.own_axes:
+            free(self.axes)
+
+    cdef int hold(self, owner) except -1:
+        if self.first_held is None:
+            self.first_held = owner
+        elif self.others_held is None:
+            self.others_held = [owner]
+        else:
+            self.others_held.append(owner)
+        return 0
 
     cdef ng_job *add(self, NativeFormat native, const void *data, int ndim) except NULL:
         """The caller fills in the axes, before it adds another job."""
@@ -22,11 +42,11 @@ cdef class Jobs:
         if ndim > NG_MAX_AXES:
             raise ValueError(f"a tensor has {ndim} axes, and the limit is {NG_MAX_AXES}")
         if self.count == self.capacity:
-            self.capacity = 4 * self.capacity + 1
-            self.jobs = <ng_job *>grown(self.jobs, self.capacity * sizeof(ng_job))
-        if self.axes_used + needed > self.axes_capacity:
-            self.axes_capacity = 4 * self.axes_capacity + needed
-            self.axes = <ng_axis *>grown(self.axes, self.axes_capacity * sizeof(ng_axis))
+            self.jobs = <ng_job *>quadrupled(self.jobs, self.capacity * sizeof(ng_job), &self.own_job)
+            self.capacity *= 4
+        while self.axes_used + needed > self.axes_capacity:
+            self.axes = <ng_axis *>quadrupled(self.axes, self.axes_capacity * sizeof(ng_axis), self.own_axes)
+            self.axes_capacity *= 4
         cdef ng_job *job = self.jobs + self.count
         memset(job, 0, sizeof(ng_job))
         job.from_ = &native.c
@@ -44,7 +64,7 @@ cdef class Jobs:
         job.swap_source = buffer.swapped
         for axis in range(job.ndim):
             job.axes[axis] = ng_axis(shape[axis], strides[axis], 0, 0)
-        self.held.append(buffer)
+        self.hold(buffer)
         return 0
 
     cdef void seal(self) noexcept:
@@ -76,8 +96,8 @@ cdef class Jobs:
             return ng_unscale(settings, self.jobs, self.count)
 
     cdef list tallies(self, const ng_settings *settings):
-        """The fields of a Tally, for each job."""
-        cdef ng_tally *tallies = <ng_tally *>grown(NULL, (self.count + 1) * sizeof(ng_tally))
+        """What ``result`` makes of each job's."""
+        cdef ng_tally *tallies = <ng_tally *>allocated((self.count + 1) * sizeof(ng_tally))
         cdef int status
         cdef Py_ssize_t i
         try:
@@ -88,19 +108,30 @@ cdef class Jobs:
                     status = ng_stats(settings, self.jobs, self.count, tallies)
             if status == NG_OUT_OF_MEMORY:
                 raise MemoryError
-            return [fields_of(self.jobs + i, tallies + i) for i in range(self.count)]
+            return [self.result(i, fields_of(self.jobs + i, tallies + i)) for i in range(self.count)]
         finally:
             free(tallies)
 
+    cdef object result(self, Py_ssize_t number, tuple tally):
+        return tally
 
-cdef void *grown(void *memory, size_t size) except NULL:
-    memory = realloc(memory, size)
+
+cdef void *allocated(size_t size) except NULL:
+    cdef void *memory = malloc(size)
     if not memory:
         raise MemoryError
     return memory
 
 
+cdef void *quadrupled(void *memory, size_t size, const void *unallocated) except NULL:
+    cdef void *larger = memcpy(allocated(4 * size), memory, size)
+    if memory != unallocated:
+        free(memory)
+    return larger
+
+
 cdef tuple fields_of(const ng_job *job, const ng_tally *tally):
+    """Those of a Tally."""
     low = high = mean = first_bad = None
     if tally.min <= tally.max:
         low, high, mean = tally.min, tally.max, tally.mean

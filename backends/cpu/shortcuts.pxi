@@ -6,15 +6,22 @@ cdef extern from "Python.h":
     object call "PyObject_CallFunctionObjArgs"(object function, PyObject *argument, PyObject *end)
 
 
-# The start of what NumPy's __array_struct__ points to. Unlike the buffer protocol, it is
-# offered for bfloat16 too.
-cdef struct ArrayStruct:
-    int two, ndim
-    char kind
-    int itemsize, flags
+from nanguard.protocol import Stats
+
+cdef tuple STATS_FIELDS = Stats.__slots__
+
+
+# The start of an ndarray. Every extension that is compiled against NumPy relies on this layout,
+# and the routes to it through Python would double the cost of a small check.
+cdef struct Array:
+    PyObject header
+    void *data
+    int ndim
     Py_ssize_t *shape
     Py_ssize_t *strides
-    void *data
+    PyObject *base
+    PyObject *dtype
+    unsigned int flags
 
 
 # These two are laid out as version 1 of DLPack has them.
@@ -42,6 +49,7 @@ cdef struct Span:
 
 cdef enum:
     NUMPY_WRITABLE = 0x400
+    NUMPY_WARNS_ON_WRITE = 31  # The number of the bit, which broadcast_arrays sets.
     DLPACK_CPU = 1
     DEEPEST = 8
     MOST_CLASSES = 1024
@@ -77,10 +85,27 @@ cdef class Gathering(Jobs):
     cdef list outlines, tensors
     cdef NativeReader writer
 
+    cdef object result(self, Py_ssize_t number, tuple tally):
+        """A Stats, without the cost of a frozen dataclass's ``__init__``."""
+        dtype, shape = self.outlines[number]
+        numel, nan, above, below, zero, low, high, mean, first = tally
+        if first is not None:
+            index = []
+            for extent in reversed(shape):
+                first, place = divmod(first, extent)
+                index.append(place)
+            first = tuple(reversed(index))
+        stats = object.__new__(Stats)
+        values = dtype, shape, "cpu", numel, nan, above + below, zero, low, high, mean, first
+        for number in range(len(values)):
+            PyObject_GenericSetAttr(stats, STATS_FIELDS[number], values[number])
+        return stats
+
 
 cdef class Shortcuts:
     cdef Engine engine
-    cdef object reader_for, last_class
+    cdef object reader_for, last_class, last_dtype
+    cdef NativeFormat last_native
     cdef NativeReader last_reader
     cdef dict readers
 
@@ -91,11 +116,9 @@ cdef class Shortcuts:
         cdef Gathering work = self.gather(x, FIND)
         return None if work is None else not (work.saw_bad_number or work.find(&self.engine.settings))
 
-    def measure(self, list tensors, /):
+    def stats(self, list tensors, /):
         cdef Gathering work = self.gather(tensors, MEASURE)
-        if work is None:
-            return None
-        return list(zip(work.outlines, work.tallies(&self.engine.settings)))
+        return None if work is None else work.tallies(&self.engine.settings)
 
     def unscale(self, x, double factor, /):
         cdef ng_job *job
@@ -181,17 +204,18 @@ cdef class Shortcuts:
 
     cdef NativeFormat add_array(self, Gathering work, array):
         cdef int axis
-        cdef NativeFormat native = self.engine.native_of_dtype(array.dtype)
-        if native is None:
-            return None
-        capsule = array.__array_struct__
-        cdef ArrayStruct *info = <ArrayStruct *>PyCapsule_GetPointer(capsule, NULL)
-        if work.purpose == WRITE and not info.flags & NUMPY_WRITABLE:
+        cdef Array *info = <Array *><PyObject *>array
+        while info.dtype != <PyObject *>self.last_dtype:  # Looking it up may run Python code.
+            dtype = <object>info.dtype
+            self.last_native, self.last_dtype = self.engine.native_of_dtype(dtype), dtype
+        cdef NativeFormat native = self.last_native
+        cdef bint is_writable = info.flags & NUMPY_WRITABLE and not info.flags >> NUMPY_WARNS_ON_WRITE
+        if native is None or (work.purpose == WRITE and not is_writable):
             return None
         cdef ng_job *job = work.add(native, info.data, info.ndim)
         for axis in range(info.ndim):
             job.axes[axis] = ng_axis(info.shape[axis], info.strides[axis], 0, 0)
-        work.held.append(array)
+        work.hold(array)
         return native
 
     cdef NativeFormat add_exchanged(self, Gathering work, NativeReader reader, tensor):
@@ -239,7 +263,7 @@ cdef class Shortcuts:
         cdef ng_job *job = work.add(native, info.data, info.ndim)
         for axis in range(info.ndim):
             job.axes[axis] = ng_axis(info.shape[axis], info.strides[axis] * size, 0, 0)
-        work.held.append(storage)
+        work.hold(storage)
         if work.purpose == WRITE:
             if work.writer is None:
                 work.writer, work.tensors = reader, []
@@ -257,7 +281,7 @@ cdef int are_apart(const ng_job *jobs, Py_ssize_t count) except -1:
     cdef Py_ssize_t i
     if count == 1:
         return spans_once(jobs, &one)
-    cdef Span *spans = <Span *>grown(NULL, count * sizeof(Span))
+    cdef Span *spans = <Span *>allocated(count * sizeof(Span))
     try:
         for i in range(count):
             if not spans_once(jobs + i, spans + i):

@@ -17,7 +17,9 @@ from .stream import reason
 _WEIGHT_NAME = re.compile(
     r"\.(safetensors|sft|npy|npz|pt|pth|pth\.tar|pt2|pte|bin|ckpt|distcp|nemo|pkl|pickle|joblib"
     r"|pdparams|pdopt|pdiparams|gguf|ggml|h5|hdf5|keras|msgpack|onnx|onnx_data|pb|tflite|ot"
-    r"|mlmodel|ocdbt|zarray|incomplete|data-\d+-of-\d+)$",
+    r"|mlmodel|ocdbt|zarray|incomplete|data-\d+-of-\d+)(\.(gz|bz2|xz|zst|lz4|zip))?$"
+    # Archives that say what they hold, and Flax's msgpack files.
+    r"|(model|ckpt|checkpoint|weights).*\.(zip|tgz|tar(\.(gz|bz2|xz|zst))?)$|^checkpoint_\d+$",
     re.IGNORECASE,
 )
 _INDEX_NAME = re.compile(r"\.index(\.\w+)?\.json$", re.IGNORECASE)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ def _before(words: str) -> re.Pattern[str]:
 
 _STEPS = "(?:global)?steps?|iter(?:ation)?s?|it|updates?|ba"
 _STEP = _after(_STEPS), _before("steps|iters")
-_EPOCH = _after("epochs?|ep"), _before("epochs")
+_EPOCH = _after("epochs?|ep"), _before("epochs?")
 # A bare number is a step unless it counts the pieces of one checkpoint.
 _PIECE = re.compile(
     r"(?:-\d+-of-\d+|(?<![a-z])(?:rank|shard|part|layer|block|expert|stage|chunk|worker|node|gpu"
@@ -30,7 +30,13 @@ _PIECE = re.compile(
 _COUNT = re.compile(
     r"(?<![a-z])(?:checkpoint|ckpt|chkpt|snapshot)[-_.]?(\d{1,18})(?:[-_](\d{1,18}))?"
 )
-_BARE_FILE = re.compile(r"(?:^|[-_.]|^model)(\d{1,18})$")
+_BARE_FILE = re.compile(r"(?:^|[-_.]|^model)(\d{1,18})(?:$|_net(?![a-z]))")
+_THOUSANDS = re.compile(r"(?<![\d.])(\d{1,12}(?:\.\d+)?)k(?![a-z])")
+_DECIMAL = re.compile(r"(?<![\d.])\d+\.\d+(?:e-?\d+)?")
+_METRIC = re.compile(rf"(?:[-_][a-z]+\d?)*[-_=]?{_DECIMAL.pattern}")
+_BESIDE_WEIGHTS = re.compile(
+    r"(?!.*(model|weights|ckpt|checkpoint)).*(optim|rng|sched|args|scaler|random_state|sampler)"
+)
 # Not any word, because a pipeline has folders such as text_encoder_2.
 _BARE_FOLDER = re.compile(r"(?:^|(?:model|save|saved|weights)[-_.]?)(\d{1,18})$")
 _SUFFIXES = re.compile(r"(\.[a-z][a-z0-9]*)+$")
@@ -47,6 +53,8 @@ class Saved(NamedTuple):
     is_ordered: bool
     """Its place in the run is known, unlike that of ``best.ckpt``."""
     labels: list[str]
+    lacks_weights: bool
+    """It has only the files, such as the optimizer's, that the others keep beside their weights."""
 
 
 class _Mark(NamedTuple):
@@ -84,29 +92,38 @@ def _runs(
     inner = []
     for name in sorted(children, key=natural):
         is_folder = any(len(parts) > depth + 1 for parts in children[name].values())
-        if is_folder and (runs := list(_runs(children[name], (*folder, name), times, shards))):
+        runs = list(_runs(children[name], (*folder, name), times, shards)) if is_folder else []
+        # In checkpoint-200, optimizer_0 and optimizer_1 are not steps.
+        if runs and (not _says_step(name) or any(_says_step(PurePath(r.name).name) for r in runs)):
             inner += runs
         else:
-            is_shard = not is_folder and not shards.isdisjoint(children[name])
-            groups.setdefault(_mark("" if is_shard else name, is_folder), []).append(name)
+            is_piece = not shards.isdisjoint(children[name]) or _is_another_model(name, children)
+            mark = _mark("" if is_piece and not is_folder else name, is_folder)
+            groups.setdefault(mark, []).append(name)
     ordered = [mark for mark in groups if mark.is_numbered or mark.is_last]
     if len(ordered) > 1 and any(mark.is_numbered for mark in ordered):
         labels = {mark: [k for name in groups[mark] for k in children[name]] for mark in groups}
         newest = {mark: max(times.get(k, float("inf")) for k in labels[mark]) for mark in groups}
         others = [mark for mark in groups if not (mark.is_numbered or mark.is_last)]
+        bare = {
+            mark: all(_BESIDE_WEIGHTS.match(PurePath(k).name.lower()) for k in labels[mark])
+            for mark in groups
+        }
         for mark in [*_in_order(ordered, newest), *others]:
             # The weights name a checkpoint better than the optimizer's state does.
             name = min(groups[mark], key=lambda name: bool(re.search("opt|rng|sched|args", name)))
             place = str(PurePath(*folder, name)), str(PurePath(*folder))
-            yield Saved(*place, mark.step, mark.epoch, mark not in others, labels[mark])
+            lacks = bare[mark] and not all(bare.values())
+            yield Saved(*place, mark.step, mark.epoch, mark not in others, labels[mark], lacks)
     yield from inner
 
 
 def _mark(name: str, is_folder: bool) -> _Mark:
     name = name.lower()
     stem = name if is_folder else _SUFFIXES.sub("", name)
-    step, epoch = _number(_STEP, stem), _number(_EPOCH, stem)
-    rest = _PIECE.sub("", stem)
+    stem = _THOUSANDS.sub(lambda found: str(round(1000 * float(found[1]))), stem)
+    step, epoch = (_number(each, _DECIMAL.sub("", stem)) for each in (_STEP, _EPOCH))
+    rest = _PIECE.sub("", _METRIC.sub("", stem))
     if step is None and (counted := _COUNT.search(rest)):
         if counted[2]:  # As in checkpoint_3_12000.
             epoch = int(counted[1])
@@ -120,6 +137,18 @@ def _mark(name: str, is_folder: bool) -> _Mark:
     if numbered:
         return _Mark(step, epoch, False, version[1] if version else "")
     return _Mark(None, None, is_last, stem if is_last or is_folder or "best" in stem else "")
+
+
+def _says_step(name: str) -> bool:
+    """By a word, and not only by a number."""
+    return any(each.search(name.lower()) for each in (*_STEP, *_EPOCH, _COUNT))
+
+
+def _is_another_model(name: str, siblings: Container[str]) -> bool:
+    """Accelerate saves several as model, model_1, model_2, and numbers the random states too."""
+    found = re.fullmatch(r"(\w+)_\d(\.\w+)", name)
+    is_twin = found is not None and found[1] + found[2] in siblings
+    return is_twin and any(f"random_states_0.{end}" in siblings for end in ("pkl", "pt"))
 
 
 def _number(patterns: Sequence[re.Pattern[str]], stem: str) -> int | None:

@@ -133,7 +133,7 @@ class _Judge:
             elif not is_float(a) and self._epsilon > min(_TOLERANCES):
                 verdict = None  # Rounding breaks ties, which moves an index by any amount.
             else:
-                self._both_bad += a.first_bad is not None
+                self._both_bad += a.num_nan > 0  # An Inf in both is mostly a mask.
                 verdict = _finite(a, b, scales, rtol, atol)
                 # A backward pass also has ops on saved values, which no loss scale reaches.
                 if verdict and scales != (1, 1) and not _finite(a, b, (1, 1), rtol, atol):
@@ -156,10 +156,12 @@ class _Judge:
             if run.alone:
                 result.notes.append(f"Only {run.side} has {plural(run.alone, 'op')}, not compared.")
             if run.scaled:
-                result.notes.append(f"The gradients of {run.side} were divided by its loss scale.")
+                result.notes.append(
+                    f"The gradients of {run.side} were divided by its loss scale, except in tables."
+                )
         if self._both_bad:
             count = plural(self._both_bad, "output")
-            result.notes.append(f"Both runs have as much NaN and Inf in {count}.")
+            result.notes.append(f"Both runs have as much NaN in {count}.")
 
     def _note(self, place: int, kind: Kind, op: Op, detail: str, *sides: Stats | None) -> None:
         if kind not in self._first or place < self._first[kind].place:

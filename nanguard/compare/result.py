@@ -87,6 +87,9 @@ class Comparison:
     def _headline(self) -> Line:
         if self.differences and self.unit == "tensor" and not self.compared:
             return Line("They have no tensor of the same name and shape", "bad")
+        if self.unit == "tensor" and self.differences and self.differences[0].kind[:4] == "only":
+            count = plural(len(self.differences), "tensor")
+            return Line(f"What both have is alike, and one side lacks {count}", "warn")
         if self.differences:
             return Line(f"They first part at {self.differences[0].name}", "bad")
         if self.unread:

@@ -94,7 +94,9 @@ class _Pair:
             masks["drift"] = finite & (np.abs(x - y) > allowed)
         if "drift" in masks and masks["drift"].any():
             gap = float(np.abs(x - y)[masks["drift"]].max())
-            self._widest = min(max(self._widest, gap), float(np.finfo(float).max))
+            self._widest = min(
+                max(self._widest, gap, float(self._exact)), float(np.finfo(float).max)
+            )
         if self._narrow is not None:
             side, fmt = self._narrow
             self._lost = self._lost.plus(losses(Buffer.from_array((y, x)[side]), fmt))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import re
 from collections.abc import Iterable
 from pathlib import PurePath
 
@@ -19,7 +20,8 @@ from .result import Comparison, Difference, Tolerance
 Tensors = dict[str, Stored | None]
 """``None`` for one that is unread, and so is not missing either."""
 
-_DEEPEST_PREFIX = 3
+_DEEPEST_PREFIX, _MOST_PREFIXES = 3, 2
+_WRAPPERS = re.compile(r"(((model_?)?state_dict|model|module|net|network|params|_orig_mod)\.)*")
 
 
 def compare(a: str, b: str, tolerance: Tolerance) -> Comparison:
@@ -49,6 +51,7 @@ def compare(a: str, b: str, tolerance: Tolerance) -> Comparison:
     for name, other in second.items():
         if name not in first and other is not None and all_of_a:
             result.differences.append(Difference("only_b", name, _described(other)))
+    result.differences.sort(key=lambda each: each.kind.startswith("only"))
     if both_bad:
         result.notes.append(f"Both have the same NaN or Inf in {plural(both_bad, 'tensor')}.")
     return result
@@ -98,23 +101,37 @@ def _tensors(path: str, side: str, result: Comparison) -> tuple[Tensors, bool]:
 
 def _matched(first: Tensors, second: Tensors, result: Comparison) -> tuple[Tensors, Tensors]:
     """Trainers and wrappers put ``state_dict.``, ``module.`` and the like before every name."""
-    if first.keys() & second.keys():
-        return first, second
     if len(first) == len(second) == 1 and UNNAMED in (*first, *second):
         name = next((name for name in (*first, *second) if name != UNNAMED), UNNAMED)
         return dict.fromkeys([name], *first.values()), dict.fromkeys([name], *second.values())
-    stripped_a, stripped_b = _under_prefixes(first), _under_prefixes(second)
-    pairs = [(a, b) for a in stripped_a for b in stripped_b]
-    counts = {(a, b): len(stripped_a[a] & stripped_b[b]) for a, b in pairs}
-    a, b = max(pairs, key=lambda pair: (counts[pair], -len("".join(pair))))
-    # Most of one side, or else `encoder.weight` would be taken for `decoder.weight`.
-    is_wrapper = not (a and b) or counts[a, b] > 2
-    if not (is_wrapper and 2 * counts[a, b] > min(len(first), len(second))):
-        return first, second
-    for side, prefix in (("A", a), ("B", b)):
-        if prefix:
-            result.notes.append(f"Names in {side} were matched without their prefix {prefix!r}.")
-    return _without(first, a), _without(second, b)
+    for _ in range(_MOST_PREFIXES):
+        if (prefixes := _best_prefixes(first, second)) is None:
+            break
+        for side, prefix in zip("AB", prefixes, strict=True):
+            if prefix:
+                note = f"Names in {side} were matched without their prefix {prefix!r}."
+                result.notes.append(note)
+        first, second = _without(first, prefixes[0], second), _without(second, prefixes[1], first)
+    return first, second
+
+
+def _best_prefixes(first: Tensors, second: Tensors) -> tuple[str, str] | None:
+    """For the names that have no partner yet."""
+    left = [n for n in first if n not in second], [n for n in second if n not in first]
+    under_a, under_b = map(_under_prefixes, left)
+
+    def fits(a: str, b: str) -> bool:
+        count = len(under_a[a] & under_b[b])
+        if _WRAPPERS.fullmatch(a) and _WRAPPERS.fullmatch(b):
+            return 2 * count > min(len(under_a[a]), len(under_b[b]))
+        # Most of one side, or else `encoder.weight` would be taken for `decoder.weight`.
+        return (not (a and b) or count > 2) and 2 * count > min(len(first), len(second))
+
+    def merit(pair: tuple[str, str]) -> tuple[bool, int, int]:
+        is_weights = all(map(_WRAPPERS.fullmatch, pair))
+        return is_weights, len(under_a[pair[0]] & under_b[pair[1]]), -len("".join(pair))
+
+    return max(((a, b) for a in under_a for b in under_b if fits(a, b)), key=merit, default=None)
 
 
 def _under_prefixes(names: Iterable[str]) -> dict[str, set[str]]:
@@ -128,9 +145,9 @@ def _under_prefixes(names: Iterable[str]) -> dict[str, set[str]]:
     return dict(sorted(under.items(), key=lambda pair: -len(pair[1]))[:16])
 
 
-def _without(tensors: Tensors, prefix: str) -> Tensors:
-    """A name outside the prefix keeps its place, and a short name that it holds is not taken."""
+def _without(tensors: Tensors, prefix: str, others: Tensors) -> Tensors:
+    """A name that has a partner stays, and a short name that is in use is not taken."""
     return {
-        name if (short := name.removeprefix(prefix)) in tensors else short: tensor
+        name if (short := name.removeprefix(prefix)) in tensors or name in others else short: tensor
         for name, tensor in tensors.items()
     }

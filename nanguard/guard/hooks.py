@@ -6,10 +6,10 @@ import contextlib
 import functools
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..scaling import LossScaler
+from ..scaling import loss_scaler
 from ..tracing import patches, places
 from .kit import Kit
 from .scalers import OwnScaler, Scaler
@@ -29,6 +29,12 @@ class Listener(ABC):
     is_replay = False
     in_step = False
     """A scaler's step calls the optimizer's, which may call another."""
+
+    def __enter__(self) -> None:
+        _running.listeners.append(self)
+
+    def __exit__(self, *_: object) -> None:
+        _running.listeners.remove(self)
 
     def backward(self, losses: Sequence[Any]) -> None:
         return None
@@ -59,16 +65,6 @@ class _Running(threading.local):
 _running = _Running()
 
 
-@contextlib.contextmanager
-def heard_by(listener: Listener) -> Iterator[None]:
-    listeners = _running.listeners
-    listeners.append(listener)
-    try:
-        yield
-    finally:
-        listeners.remove(listener)
-
-
 def listeners() -> Sequence[Listener]:
     """A replay is no business of the calls around it."""
     found = _running.listeners
@@ -79,7 +75,7 @@ def is_replaying() -> bool:
     return any(listener.is_replay for listener in _running.listeners)
 
 
-def unless_replaying(function: Any, *args: Any, **kwargs: Any) -> Any:
+def _unless_replaying(function: Any, *args: Any, **kwargs: Any) -> Any:
     return None if is_replaying() else function(*args, **kwargs)
 
 
@@ -88,15 +84,14 @@ def backward(losses: Sequence[Any]) -> None:
         listener.backward(losses)
 
 
-def replace(
-    undo: contextlib.ExitStack, kit: Kit | None, owner: Any, name: str, around: Any, *first: Any
-) -> None:
-    """Has ``around(*first, original, *args)`` called in place of a function."""
-    if name in vars(owner):
-        patches.replace(undo, owner, name, _wrapper(kit, getattr(owner, name), around, *first))
+def hold_still(undo: contextlib.ExitStack, cls: type, name: str) -> None:
+    """Keeps a method of a class, and of those derived from it, from running in a replay."""
+    for each in patches.family(cls):
+        if name in vars(each):
+            patches.replace(undo, each, name, _wrapper(None, vars(each)[name], _unless_replaying))
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=256)
 def _wrapper(kit: Kit | None, original: Any, around: Any, *first: Any) -> Any:
     """The same one at each step, or a compiled step would be compiled again."""
 
@@ -107,12 +102,45 @@ def _wrapper(kit: Kit | None, original: Any, around: Any, *first: Any) -> Any:
     return wrapper if kit is None else kit.uncompiled(wrapper)
 
 
-def listen_to_scaler(
-    undo: contextlib.ExitStack, kit: Kit, cls: type, adapter: type[Scaler], *steps: str
-) -> None:
-    replace(undo, kit, cls, "scale", _scale, adapter)
-    for name in steps:
-        replace(undo, kit, cls, name, _scaler_step, adapter)
+class Ears:
+    """A context in which a framework's backward passes and scalers are heard of, in any thread.
+
+    It is entered at every step, so it does by hand what ``patches.shared`` does at more cost.
+    """
+
+    def __init__(self, kit: Kit, owner: Any, backward: Any, scaler_steps: Sequence[str]) -> None:
+        self._kit, self._backward = kit, (owner, "backward", (backward,))
+        self._methods = {"scale": _scale, **dict.fromkeys(scaler_steps, _scaler_step)}
+        self._lock, self._users = threading.Lock(), 0
+        self._wanted: list[tuple[Any, str, tuple[Any, ...]]] = []
+        self._replaced: list[tuple[Any, str, Any, Any]] = []
+
+    def find_scalers(self) -> Ears:
+        """For each new guard, since a subclass may have been imported."""
+        self._wanted = [self._backward] + [
+            (cls, name, (around, self._kit.scaler_adapter))
+            for cls in patches.family(self._kit.scaler)
+            for name, around in self._methods.items()
+            if name in vars(cls)
+        ]
+        return self
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._users += 1
+            for owner, name, how in self._wanted if self._users == 1 else ():
+                original = getattr(owner, name)
+                wrapper = _wrapper(self._kit, original, *how)
+                self._replaced.append((owner, name, original, wrapper))
+                setattr(owner, name, wrapper)
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            while self._replaced and not self._users:
+                owner, name, original, wrapper = self._replaced.pop()
+                if getattr(owner, name) is wrapper:
+                    setattr(owner, name, original)
 
 
 def _scale(adapter: type[Scaler], scale: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
@@ -141,21 +169,17 @@ def _scaler_step(
     return result
 
 
-def _unscale(unscale: Any, scaler: Any, grads: Any, **options: Any) -> Any:
-    if isinstance(grads, Iterator):
-        grads = list(grads) or grads
-    result = unscale(scaler, grads, **options)
-    gradients, found_inf = result if isinstance(result, tuple) else (grads, result)
-    for listener in listeners():
-        listener.unscaled(OwnScaler(scaler), gradients, found_inf)
-    return result
+class _OfLossScalers:
+    def scaled(self, scaler: Any, loss: Any) -> None:
+        for listener in listeners():
+            listener.scaled(OwnScaler(scaler), [loss])
+
+    def unscaled(self, scaler: Any, gradients: Any, found_inf: Any) -> None:
+        for listener in listeners():
+            listener.unscaled(OwnScaler(scaler), gradients, found_inf)
 
 
-@patches.shared
-def own_scalers(undo: contextlib.ExitStack) -> None:
-    replace(undo, None, LossScaler, "scale", _scale, OwnScaler)
-    replace(undo, None, LossScaler, "unscale", _unscale)
-    replace(undo, None, LossScaler, "unscale_", _unscale)
+loss_scaler.observers.append(_OfLossScalers())
 
 
 class Gate:
@@ -165,15 +189,27 @@ class Gate:
         self._kit, self._optimizer, self._listener = kit, optimizer, listener
         self._stand_ins: dict[str, tuple[Any, Any]] = {}
         self._enter, self._leave = kit.uncompiled(self._open), kit.uncompiled(self._close)
-        self._unannounced = kit.uncompiled(self._allows_unannounced)
+        self._ask, self._is_announced = kit.uncompiled(self._ask_unannounced), False
+        self._backstop = kit.backstop(optimizer, self._allows_unannounced)
+        self._replaced: list[tuple[str, Any]] = []
 
-    def install(self, undo: contextlib.ExitStack) -> None:
+    def __enter__(self) -> None:
+        own = vars(self._optimizer)
         for name in self._kit.steps:
             step = getattr(self._optimizer, name)
             if name not in self._stand_ins or self._stand_ins[name][0] != step:
                 self._stand_ins[name] = step, self._stand_in(step)
-            patches.replace(undo, self._optimizer, name, self._stand_ins[name][1])
-        undo.callback(self._kit.backstop(self._optimizer, self._unannounced))
+            self._replaced.append((name, own.get(name)))
+            own[name] = self._stand_ins[name][1]
+        self._backstop.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        self._backstop.__exit__(None, None, None)
+        own = vars(self._optimizer)
+        while self._replaced:
+            name, before = self._replaced.pop()
+            if own.get(name) is self._stand_ins[name][1]:  # Or it has been replaced again.
+                own.pop(name) if before is None else own.update({name: before})
 
     def _stand_in(self, step: Any) -> Any:
         def stand_in(*args: Any, **kwargs: Any) -> Any:
@@ -206,12 +242,12 @@ class Gate:
             args = self._gated(listener, args[0]), *args[1:]
         elif not listener.allows(self._optimizer, None):
             raise Dropped(None)
-        listener.in_step = True
+        listener.in_step = self._is_announced = True
         return listener, args, kwargs
 
     def _close(self, listener: Listener | None, stepped: bool) -> None:
         if listener is not None:
-            listener.in_step = False
+            listener.in_step = self._is_announced = False
             if stepped:
                 listener.stepped(self._optimizer)
 
@@ -227,6 +263,9 @@ class Gate:
         return gated
 
     def _allows_unannounced(self) -> bool:
+        return self._is_announced or self._ask()
+
+    def _ask_unannounced(self) -> bool:
         listener = self._listener()
         if listener is None or listener.in_step:
             return True

@@ -88,6 +88,7 @@ class Keeper:
         self._between = contextlib.ExitStack()
         kit = subject.kit
         self._gates = [hooks.Gate(kit, o, self._listener) for o in subject.optimizers if kit]
+        self._ears = kit.ears.find_scalers() if kit and self._gates else None
 
     @contextlib.contextmanager
     def guarding(
@@ -135,10 +136,9 @@ class Keeper:
         self.is_spoiled = False
 
     def _install(self, stack: contextlib.ExitStack, call: Call) -> None:
-        stack.enter_context(hooks.heard_by(call))
-        stack.enter_context(hooks.own_scalers())
-        if self._gates and self.subject.kit:
-            stack.enter_context(self.subject.kit.listening())
+        stack.enter_context(call)
+        if self._ears is not None:
+            stack.enter_context(self._ears)
         self._install_gates(stack)
         is_due = call.step % self._settings.log_every == 0 and call.step != self._last_logged
         if self.inquiry.log is not None and is_due:
@@ -149,7 +149,7 @@ class Keeper:
 
     def _install_gates(self, stack: contextlib.ExitStack) -> None:
         for gate in self._gates:
-            gate.install(stack)
+            stack.enter_context(gate)
         if self.is_spoiled and (kit := self.subject.kit):
             clears = [(each, name) for each in self.subject.optimizers for name in kit.clears]
             for owner, name in [*clears, (kit.model, kit.model_clears)]:

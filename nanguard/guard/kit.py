@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import functools
 import importlib
+import operator
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from numpy.typing import NDArray
 
 from .scalers import Scaler
+
+if TYPE_CHECKING:
+    from .hooks import Ears
 
 F = TypeVar("F", bound=Callable[..., Any])
 Undo = Callable[[], None]
@@ -44,11 +48,12 @@ class Kit(ABC):
     clears: tuple[str, ...]
     """And those that clear the gradients."""
     model_clears: str
+    ears: Ears
 
     # Models
 
     def modules(self, model: Any) -> Iterator[tuple[str, Any]]:
-        """With their paths. It is run at each step, and the frameworks' own walks are slow."""
+        """With their paths, outer ones first."""
         waiting, seen = [("", model)], set()
         while waiting:
             path, module = waiting.pop()
@@ -61,10 +66,22 @@ class Kit(ABC):
                         for key, child in reversed(list(children.items()))
                     ]
 
+    def all_buffers(self, model: Any) -> list[tuple[Any, str, Any]]:
+        """It is run at each step, so it makes no paths, and avoids the frameworks' slow walks."""
+        modules, seen, attribute = [model], {id(model), id(None)}, self.children
+        for module in modules:
+            for child in getattr(module, attribute).values():
+                if id(child) not in seen:
+                    seen.add(id(child))
+                    modules.append(child)
+        return [each for m in modules if self.may_have_buffers(m) for each in self.buffers(m)]
+
+    may_have_buffers: Callable[[Any], object] = operator.attrgetter("_buffers")
+
     def buffers(self, module: Any) -> list[tuple[Any, str, Any]]:
         """The mapping that holds each, its key in that, and the tensor."""
         held = module._buffers
-        return [(held, key, x) for key, x in held.items() if self.has_values(x)] if held else []
+        return [(held, key, x) for key, x in held.items() if self.has_values(x)]
 
     @abstractmethod
     def bare(self, model: Any) -> Any:
@@ -143,13 +160,9 @@ class Kit(ABC):
     @abstractmethod
     def no_grad(self) -> AbstractContextManager[Any]: ...
 
-    @abstractmethod
-    def listening(self) -> AbstractContextManager[Any]:
-        """A context in which ``hooks`` hears of backward passes and of scalers."""
-
-    def backstop(self, optimizer: Any, allows: Callable[[], bool]) -> Undo:
+    def backstop(self, optimizer: Any, allows: Callable[[], bool]) -> AbstractContextManager[Any]:
         """Catches a step through a method that was looked up before the guard replaced it."""
-        return lambda: None
+        return nullcontext()
 
     def dropped(self, optimizer: Any) -> None:
         """Hears that a step was left out."""

@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from paddle.amp.grad_scaler import OptimizerState
 
 from ..frameworks.paddle import optimizer_parameters
-from ..tracing import patches
 from . import hooks
 from .kit import Context, Kit, Settings, Undo
 from .scalers import Scaler
@@ -52,6 +51,8 @@ class PaddleKit(Kit):
     tensor, model, optimizer = paddle.Tensor, paddle.nn.Layer, paddle.optimizer.Optimizer
     scaler, scaler_adapter = paddle.amp.AmpScaler, PaddleScaler
     steps, clears, model_clears = ("step", "minimize"), ("clear_grad",), "clear_gradients"
+
+    may_have_buffers = staticmethod(lambda module: module._buffers or module._parameters)
 
     def buffers(self, module: Any) -> list[tuple[Any, str, Any]]:
         held = module._parameters
@@ -143,8 +144,7 @@ class PaddleKit(Kit):
             parameter.clear_gradient(True)
         try:
             with contextlib.ExitStack() as undo:
-                for cls in patches.family(paddle.optimizer.lr.LRScheduler):
-                    hooks.replace(undo, None, cls, "step", hooks.unless_replaying)
+                hooks.hold_still(undo, paddle.optimizer.lr.LRScheduler, "step")
                 yield
         finally:
             for parameter, gradient in gradients:
@@ -158,10 +158,6 @@ class PaddleKit(Kit):
 
     def no_grad(self) -> AbstractContextManager[Any]:
         context: AbstractContextManager[Any] = paddle.no_grad()
-        return context
-
-    def listening(self) -> AbstractContextManager[Any]:
-        context: AbstractContextManager[Any] = _listening()
         return context
 
     def random_state(self) -> Any:
@@ -192,11 +188,5 @@ def _backward(backward: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
     return backward(loss, *args, **kwargs)
 
 
-@patches.shared
-def _listening(undo: contextlib.ExitStack) -> None:
-    hooks.replace(undo, KIT, paddle.Tensor, "backward", _backward)
-    for cls in patches.family(paddle.amp.AmpScaler):
-        hooks.listen_to_scaler(undo, KIT, cls, PaddleScaler, "step", "minimize")
-
-
 KIT = PaddleKit()
+KIT.ears = hooks.Ears(KIT, paddle.Tensor, _backward, ("step", "minimize"))

@@ -26,7 +26,9 @@ class Buffers:
 
     def __init__(self, subject: Subject) -> None:
         self._kit, self._slots = subject.kit, subject.slots()
-        self.copies = [Slot(*s[:3], self._kit.copy(s.tensor)) for s in self._slots if self._kit]
+        self.copies = [
+            Slot(s.holder, s.key, self._kit.copy(s.tensor)) for s in self._slots if self._kit
+        ]
 
     def restore(self) -> None:
         for slot, saved in zip(self._slots, self.copies, strict=True):
@@ -50,7 +52,8 @@ class Recording:
         self._uncopied: list[tuple[kits.Kit, Any, int]] = []
         self._takes_iterator = False
         self.given = args, dict(kwargs)
-        self.args, self.kwargs = nest.mapped(self.given, self._kept)
+        self.args = tuple([nest.mapped(value, self._kept) for value in args])
+        self.kwargs = {key: nest.mapped(value, self._kept) for key, value in kwargs.items()}
         self.random = randomness.capture()
         # Programs with several optimizers freeze one model while they train the other.
         toggled = subject.parameters(subject.optimizers) if len(subject.optimizers) > 1 else []

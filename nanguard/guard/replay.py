@@ -71,7 +71,7 @@ class Replay(hooks.Listener):
                 stack.enter_context(context)
             buffers.restore()
             randomness.restore(recording.random)
-            stack.enter_context(hooks.heard_by(self))
+            stack.enter_context(self)
             stack.enter_context(contextlib.closing(session))
             stack.enter_context(attached(session))
             try:

@@ -22,13 +22,9 @@ Named = dict[str, Any]
 class Slot(NamedTuple):
     """A buffer, and where its module keeps it."""
 
-    path: str
     holder: Any
     key: str
     tensor: Any
-
-    def name(self) -> str:
-        return nest.join(self.path, self.key)
 
     def identity(self) -> Hashable:
         """Moving a model to another device replaces its buffers."""
@@ -80,8 +76,8 @@ class Subject:
         return () if self.kit is None or self.model is None else self.kit.modules(self.model)
 
     def slots(self) -> list[Slot]:
-        kit = self.kit
-        return [Slot(path, *each) for path, m in self.modules() if kit for each in kit.buffers(m)]
+        found = self.kit.all_buffers(self.model) if self.kit and self.model is not None else ()
+        return list(map(Slot._make, found))
 
     def parameters(self, optimizers: Sequence[Any]) -> list[Any]:
         return [p for each in optimizers for p in self.kit.parameters(each)] if self.kit else []
@@ -118,11 +114,10 @@ class Subject:
         known = self._at_start
         if self.are_finite([s.tensor for s in slots if s.identity() not in known]):
             slots = [slot for slot in slots if slot.identity() in known]
-        return {
-            slot.name(): slot.tensor
-            for slot in slots
-            if self._is_worse(slot.identity(), slot.tensor, slot.key, Role.BUFFER)
-        }
+        bad = [s for s in slots if self._is_worse(s.identity(), s.tensor, s.key, Role.BUFFER)]
+        modules = self.modules() if bad else ()
+        paths = {id(held): path for path, m in modules for held in (m._buffers, m._parameters)}
+        return {nest.join(paths.get(id(s.holder), ""), s.key): s.tensor for s in bad}
 
     def bad_parameters(self, parameters: Sequence[Any]) -> list[Any]:
         known = self._at_start

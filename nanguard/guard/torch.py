@@ -19,7 +19,6 @@ from torch.optim import optimizer as optimizers
 from ..checks import scan
 from ..report.summary import largest
 from ..torch import MasterWeights
-from ..tracing import patches
 from ..tracing.training import is_bad
 from . import hooks
 from .kit import Context, F, Kit, Settings, Undo
@@ -144,7 +143,7 @@ class TorchKit(Kit):
 
     def divisors(self, optimizer: Any) -> list[Any]:
         states: list[Any] = [s for s in optimizer.state.values() if isinstance(s, dict)]
-        keys = [key for key in _DIVISORS if any(key in state for state in states)]
+        keys = set().union(*states).intersection(_DIVISORS)
         return [state.get(key) for key in keys for state in states]
 
     def settings(self, optimizer: Any, parameter: Any) -> Settings:
@@ -191,11 +190,9 @@ class TorchKit(Kit):
             with contextlib.ExitStack() as undo:
                 undo.enter_context(optimizers.register_optimizer_step_pre_hook(hold_back))
                 # These count calls, and may lie before the point that the replay stops at.
-                for cls in patches.family(torch.optim.lr_scheduler.LRScheduler):
-                    hooks.replace(undo, None, cls, "step", hooks.unless_replaying)
+                hooks.hold_still(undo, torch.optim.lr_scheduler.LRScheduler, "step")
                 if accelerate := sys.modules.get("accelerate"):
-                    cls = accelerate.Accelerator
-                    hooks.replace(undo, None, cls, "_do_sync", hooks.unless_replaying)
+                    hooks.hold_still(undo, accelerate.Accelerator, "_do_sync")
                 yield
         finally:
             for parameter, gradient in gradients.values():
@@ -208,18 +205,13 @@ class TorchKit(Kit):
         context: AbstractContextManager[Any] = torch.no_grad()
         return context
 
-    def listening(self) -> AbstractContextManager[Any]:
-        context: AbstractContextManager[Any] = _listening()
-        return context
-
-    def backstop(self, optimizer: Any, allows: Callable[[], bool]) -> Undo:
+    def backstop(self, optimizer: Any, allows: Callable[[], bool]) -> AbstractContextManager[Any]:
         def before(*_: Any) -> None:
             if not allows():  # torch's optimizers pass over a parameter with no gradient.
                 for parameter in self.parameters(optimizer):
                     _drop(parameter)
 
-        remove: Undo = optimizer.register_step_pre_hook(before).remove
-        return remove
+        return _PreHook(optimizer, before)
 
     def dropped(self, optimizer: Any) -> None:
         optimizer._opt_called = True  # Or a scheduler warns that it was called first.
@@ -249,6 +241,17 @@ class TorchKit(Kit):
         torch.set_rng_state(state["cpu"])
         if "accelerator" in state and torch.accelerator.is_available():
             torch.get_device_module().set_rng_state(state["accelerator"])
+
+
+class _PreHook:
+    def __init__(self, optimizer: Any, hook: Any) -> None:
+        self._optimizer, self._hook = optimizer, hook
+
+    def __enter__(self) -> None:
+        self._handle = self._optimizer.register_step_pre_hook(self._hook)
+
+    def __exit__(self, *_: object) -> None:
+        self._handle.remove()
 
 
 def _groups(optimizer: Any) -> Any:
@@ -322,22 +325,11 @@ def _in_modes(
 
 
 def _backward(backward: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
-    _hear_backward(tensors)
-    return backward(tensors, *args, **kwargs)
-
-
-def _losses(tensors: Any) -> None:
     if torch._C._current_graph_task_id() == -1:  # Reentrant checkpointing has passes of its own.
         given = tensors if isinstance(tensors, (list, tuple)) else [tensors]
         hooks.backward([x for x in given if isinstance(x, torch.Tensor) and x.numel() == 1])
-
-
-@patches.shared
-def _listening(undo: contextlib.ExitStack) -> None:
-    hooks.replace(undo, KIT, torch.autograd, "backward", _backward)
-    for cls in patches.family(torch.amp.GradScaler):
-        hooks.listen_to_scaler(undo, KIT, cls, TorchScaler, "step")
+    return backward(tensors, *args, **kwargs)
 
 
 KIT = TorchKit()
-_hear_backward = torch._disable_dynamo(_losses)
+KIT.ears = hooks.Ears(KIT, torch.autograd, _backward, ("step",))

@@ -31,6 +31,8 @@ class Curves:
     panels: dict[str, dict[str, Series]] = field(default_factory=dict)
     incidents: dict[int, str] = field(default_factory=dict)
     """By step, each with a label unless it is a repeat."""
+    overflows: dict[int, set[str]] = field(default_factory=dict)
+    """In a trace, the panels in which an op overflowed or gave NaN, harmful or not."""
 
     @classmethod
     def read(cls, records: Iterable[Mapping[str, Any]]) -> Curves:
@@ -49,6 +51,10 @@ class Curves:
                         curves._add(panel, layer, record, storage.field(sizes, layer, int, float))
             elif kind == "op" and (panel := _OF_PHASE.get(storage.field(record, "phase", str), "")):
                 for stats in map(storage.stats_from_data, storage.field(record, "outputs", list)):
+                    # Inf among ordinary values is a mask.
+                    if stats.num_nan or (stats.num_inf and largest(stats) > FLOAT16_OVERFLOW / 16):
+                        step = storage.field(record, "step", int)
+                        curves.overflows.setdefault(step, set()).add(panel)
                     if "float" in stats.dtype and not _is_mask(stats):
                         layer = str(record.get("module") or "(outside any layer)")
                         curves._add(panel, layer, record, largest(stats))
@@ -75,7 +81,7 @@ class Curves:
         tables: list[dict[int, Any]] = [
             s for layers in self.panels.values() for s in layers.values()
         ]
-        for table in (*tables, self.incidents):
+        for table in (*tables, self.incidents, self.overflows):
             for step in [step for step in table if step >= first]:
                 del table[step]
 
@@ -90,6 +96,10 @@ def figure(curves: Curves, title: str) -> Any:
     colours: dict[str, str] = {}
     for axes, name in zip(all_axes, panels, strict=True):
         _draw(axes, curves.panels.get(name, {}), curves.incidents, colours)
+        if steps := [step for step, panels in curves.overflows.items() if name in panels]:
+            heights = [FLOAT16_OVERFLOW] * len(steps)
+            axes.plot(steps, heights, "x", color="C3", zorder=10, label="NaN or overflow")
+        axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1), fontsize="small", frameon=False)
         axes.set_title(_PANELS[name], loc="left", fontsize="medium")
     all_axes[-1].set_xlabel("step")
     all_axes[-1].xaxis.get_major_locator().set_params(integer=True)
@@ -126,7 +136,6 @@ def _draw(
         axes.axvline(step, color="C3", alpha=0.9 if label else 0.25, linewidth=1, label=text)
     axes.set_yscale("log")
     axes.set_ylabel("largest magnitude")
-    axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1), fontsize="small", frameon=False)
 
 
 def _is_mask(stats: Any) -> bool:

@@ -21,6 +21,9 @@ VERSION = 1
 listeners: list[Callable[[object, bool, Any], None]] = []
 """A running trace hears of each overflow: the scaler, whether it will give up, and the tensors."""
 
+observers: list[Any] = []
+"""A guard hears of each loss that is ``scaled``, and of the gradients that are ``unscaled``."""
+
 _PATIENCE = 3  # Overflows in a row at the least scale. One or two may be bad batches.
 _COUNTERS = ("good_steps", "bad_steps", "consecutive_skips", "total_skips", "skips_at_min_scale")
 
@@ -76,6 +79,8 @@ class LossScaler:
         leaves, rebuild = nest.flatten(loss)
         for leaf in leaves:
             leaf.require_adapter()
+        for observer in observers:
+            observer.scaled(self, loss)
         return rebuild(_widened(leaf.value) * self.get_scale() for leaf in leaves)
 
     def unscale_(self, grads: Any) -> Verdict:
@@ -159,6 +164,12 @@ class LossScaler:
         self._survey, self._unread, self._is_agreed = None, [], False
 
     def _seen(self, found: Any, grads: Any) -> Verdict:
+        verdict = self._verdict(found, grads)
+        for observer in observers:
+            observer.unscaled(self, grads, verdict)
+        return verdict
+
+    def _verdict(self, found: Any, grads: Any) -> Verdict:
         if unscaling.tracing_of(found) is not None:
             raise TypeError(
                 "a LossScaler's own scale would be fixed when this function is compiled; inside "

@@ -29,11 +29,15 @@ def unscale_(x: Any, scale: Any) -> Verdict:
     once. If anything is wrong with the arguments, nothing is changed. For tensors on a GPU,
     the answer waits for the device only when it is read as a bool.
     """
-    if (found := shortcuts.unscale_(x, scale)) is not None:
-        return found
-    batch, leaves = _Batch(read_scale(scale)), list(nest.walk(x, gradients=True))
-    if (found := shortcuts.unscale_([leaf.value for leaf in leaves], batch.scale)) is not None:
-        return found
+    try:
+        if (found := shortcuts.unscale_(x, scale)) is not None:
+            return found
+        batch, leaves = _Batch(read_scale(scale)), list(nest.walk(x, gradients=True))
+        if (found := shortcuts.unscale_([leaf.value for leaf in leaves], batch.scale)) is not None:
+            return found
+    except (KeyboardInterrupt, SystemExit) as interrupt:
+        interrupt.add_note(_INTERRUPTED)
+        raise
     for leaf in leaves:
         destination = _writable(leaf, "Use unscale, which returns new tensors")
         batch.add(leaf.name, destination.buffers, destination, None)

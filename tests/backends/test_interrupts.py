@@ -62,12 +62,12 @@ def test_one_native_call_stops_and_the_next_one_works(threads):
         print(where_interrupted(ng.stats, endless[::-1, ::3]))
         print(ng.stats(endless[:3]).num_zero, ng.stats(endless[:3]).numel)
     """
-    assert run(code, NANGUARD_THREADS=threads) == [*["_native.pyx"] * 3, "0", str(3 << 23)]
+    assert run(code, NANGUARD_THREADS=threads) == [*["jobs.pxi"] * 3, "0", str(3 << 23)]
 
 
 def test_a_memory_mapped_array_stops(huge_file):
     code = f"print(where_interrupted(ng.scan, [np.load({str(huge_file)!r}, mmap_mode='r')]))"
-    assert run(code) == ["_native.pyx"]
+    assert run(code) == ["jobs.pxi"]
 
 
 def test_the_scan_command_stops_with_status_130_and_no_verdict(huge_file):
@@ -103,10 +103,11 @@ def test_a_handler_that_does_not_raise_may_call_nanguard_and_changes_no_result()
     assert run(code) == ["1", "1001", "1001"]
 
 
-def test_unscaling_is_finished_before_the_interrupt_is_raised():
-    code = """
-        # Long double is the slowest type, so this spans several chances to stop.
-        arrays = [np.full(1 << 23, 8, np.dtype(np.longdouble).newbyteorder()) for _ in range(4)]
+# Long double is the slowest type, so it spans several chances to stop. float16 takes the shortcut.
+@pytest.mark.parametrize("kind", ["1 << 23, 8, np.dtype('g').newbyteorder()", "1 << 27, 8, 'f2'"])
+def test_unscaling_is_finished_before_the_interrupt_is_raised(kind):
+    code = f"""
+        arrays = [np.full({kind}) for _ in range(4)]
         press_ctrl_c_when(lambda: arrays[0][0] != 8)
         try:
             ng.unscale_(arrays, 4.0)

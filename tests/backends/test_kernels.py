@@ -163,3 +163,17 @@ def test_long_double_is_finite_up_to_its_own_limit():
     assert ng.stats(array).first_bad == (2,)
     assert ng.unscale_(array, 4.0)
     assert array[1] == 0.25
+
+
+@pytest.mark.parametrize("name", [*COMMON, "float8_e4m3fn", "complex64"])
+@pytest.mark.parametrize("step", [2, 3, 4, 9])
+def test_the_gaps_of_a_strided_array_neither_count_nor_hide_anything(name, step):
+    whole = np.ones((3, 70_000), FORMATS[name].dtype)
+    view = whole[:, 1:60_000:step]
+    for gap in 1, NAN:
+        whole[:], view[:] = gap, 1
+        assert ng.all_finite(view)
+        for place in (0, 0), (1, 777), (2, -1):
+            view[place] = NAN
+            assert not ng.all_finite(view)
+            view[place] = 1

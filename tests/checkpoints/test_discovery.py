@@ -131,3 +131,13 @@ def test_skip_covers_what_is_beneath_a_folder_and_excuses_nothing_else(tmp_path)
     np.savez(tmp_path / "text.npz", labels=np.array(["cat"]))
     assert ng.scan(tmp_path, skip="step-1").ok
     assert not ng.scan(tmp_path / "text.npz", skip="other").ok
+
+
+@pytest.mark.parametrize(
+    "name", ["a.pt.gz", "model.tar.gz", "rl_model_9_steps.zip", "checkpoint_1"]
+)
+def test_packed_weights_in_a_folder_are_not_passed_over(tmp_path, name):
+    np.save(tmp_path / "good.npy", np.ones(2))
+    for each in name, "logs.tar.gz":
+        (tmp_path / each).write_bytes(b"\x1f\x8b" + bytes(range(30)))
+    assert list(ng.scan(tmp_path).unread) == [name]

@@ -51,6 +51,17 @@ def scanned(capsys, *arguments):
             "checkpoint-500 checkpoint-1000 m.bin",
             "checkpoint-500",
         ),
+        ("model_1_0.93.pt model_2_0.45.pt model_3_0.21.pt!", None, "model_2"),
+        ("m_90_val_acc_0.91.pt m_100_val_acc_0.2.pt", None, "m_100"),
+        ("weights.01-0.93.pt weights.02-0.45.pt", None, "weights.02"),
+        ("step_500.pt step_1k.pt step_1.5k.pt step_2k.pt!", None, "step_1.5k"),
+        ("5_net_G.pth 10_net_G.pth", None, "10"),
+        (
+            "ckpt_1/model_1.bin ckpt_1/model_2.bin ckpt_2/model_1.bin! ckpt_2/model_2.bin",
+            "ckpt_1 ckpt_2",
+            "ckpt_1",
+        ),
+        ("ckpt-1/model.bin ckpt-1/optimizer.pt ckpt-2/optimizer.pt", "ckpt-1 ckpt-2", "ckpt-1"),
         ("0/ckpt-9.pt 0/ckpt-10.pt! 1/ckpt-9.pt 1/ckpt-10.pt!", None, "1/ckpt-9.pt"),
     ],
 )
@@ -73,6 +84,7 @@ def test_checkpoints_are_in_step_order(tmp_path, capsys, files, order, last_clea
         "layer_01-model_00-model_states.pt layer_02-model_00-model_states.pt",
         "text_encoder/model.bin text_encoder_2/model.bin text_encoder_3/model.bin",
         "1_Pooling/model.bin 2_Dense/model.bin",
+        "model.bin model_1.bin model_2.bin random_states_0.pkl",
         "step_5_rank0.pt step_5_rank1.pt",
     ],
 )

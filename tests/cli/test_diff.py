@@ -236,3 +236,15 @@ def test_what_cannot_be_compared(capsys, tmp_path, arguments, cause):
         np.save(name, values(2))
     assert main(["diff", *arguments.split()]) == 2
     assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("extra", [{}, {"step": torch.tensor(1.0)}])
+def test_weights_are_matched_whatever_lies_beside_them(diff, extra):
+    good, bad = {"w": torch.ones(2)}, {"w": torch.tensor([1, NAN])}
+    moments = {str(number): torch.ones(2) for number in range(5)}
+    torch.save({"optimizer": moments, "ema": good, "model": bad, **extra}, "a.pt")
+    torch.save({**good, **extra}, "b.pt")
+    torch.save({"optim": moments, "state_dict": good, **extra}, "c.pt")
+    for other in "b.pt", "c.pt":
+        first = diff("a.pt", other)[1]["differences"][0]
+        assert (first["kind"], first["name"]) == ("nonfinite", "w")

@@ -62,6 +62,13 @@ def test_the_command_draws_a_trace_too(tmp_path):
     assert "<svg" in (tmp_path / "out.svg").read_text()
 
 
+def test_an_overflow_that_did_no_harm_is_marked_too(tmp_path):
+    with ng.trace(log=tmp_path / "log"):
+        torch.tensor([6e3, 4e4]).half() * 2
+    (axes,) = plot.figure(plot.Curves.read(events.records(tmp_path / "log")), "").axes
+    assert (axes.lines[-1].get_label(), axes.lines[-1].get_xdata()) == ("NaN or overflow", [0])
+
+
 LAYERS = {"version": 1, "type": "layers", "step": 0, "gradients": {}, "weights": {}}
 GOOD = json.dumps({**LAYERS, "outputs": {"a": 1.0}}) + "\n"
 

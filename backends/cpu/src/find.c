@@ -31,6 +31,29 @@ static bool find_in_run(const ng_loops *loops, const ng_format *format, const ch
     return find_in_block(loops, format, tail, NG_WIDEST, NG_WIDEST);
 }
 
+/* Elements that lie close together share their cache lines with the gaps between them, and it is
+ * faster to read the gaps too than to pick the elements out. */
+enum { WIDEST_STRIDE_READ_WHOLE = 32, SHORTEST_ROW_READ_WHOLE = 64 };
+
+static bool can_read_gaps(const ng_job *job) {
+    const ng_axis *row = job->run_axes + job->run_ndim - 1;
+    return row->source > ng_element_size(job->from) && row->source <= WIDEST_STRIDE_READ_WHOLE &&
+           row->extent >= SHORTEST_ROW_READ_WHOLE && !job->swap_source &&
+           !(row->source & (job->from->size - 1)) && job->from->type != NG_LONG_DOUBLE;
+}
+
+/* Moves past the rows that are clean with their gaps, and returns how many elements are left. */
+static int64_t skip_clean_rows(const ng_task *task, ng_cursor *cursor) {
+    const ng_job *job = task->job;
+    int64_t left = task->count;
+    for (int64_t count; (count = ng_min(left, ng_row_left(cursor))); left -= count) {
+        int64_t bytes = (count - 1) * cursor->inner->source + ng_element_size(job->from);
+        if (find_in_run(task->loops, job->from, job->source + cursor->source, bytes)) break;
+        ng_advance(cursor, count);
+    }
+    return left;
+}
+
 static bool find_in_task(const ng_task *task) {
     const ng_job *job = task->job;
     const ng_format *format = job->from;
@@ -39,7 +62,8 @@ static bool find_in_task(const ng_task *task) {
     NG_STAGE_ARRAY(char, stage);
     ng_cursor cursor;
     ng_seek(&cursor, job->run_axes, job->run_ndim, task->start);
-    for (int64_t left = task->count, count; (count = left); left -= count) {
+    int64_t left = can_read_gaps(job) ? skip_clean_rows(task, &cursor) : task->count;
+    for (int64_t count; (count = left); left -= count) {
         const char *run = ng_read(job, &cursor, &count, stage);
         if (find_in_run(task->loops, format, run, count * ng_element_size(format))) return true;
     }

@@ -81,9 +81,15 @@ int64_t ng_plan(ng_job *jobs, int64_t count) {
     for (ng_job *job = jobs; job < jobs + count; job++) {
         put_in_memory_order(job);
         join_neighbours(job);
-        job->chunk = chunk_elements(job->count, ng_element_size(job->from));
         job->first_task = tasks;
-        tasks += (job->count + job->chunk - 1) / job->chunk;
+        /* For a small tensor, the divisions would take as long as the work. */
+        if (job->count <= SMALLEST_CHUNK && job->count * ng_element_size(job->from) <= SMALLEST_CHUNK) {
+            job->chunk = job->count;
+            tasks += job->count > 0;
+        } else {
+            job->chunk = chunk_elements(job->count, ng_element_size(job->from));
+            tasks += (job->count + job->chunk - 1) / job->chunk;
+        }
     }
     return tasks;
 }

@@ -16,7 +16,8 @@
 enum { DEFAULT_FLOAT_MODE = 0x1F80 };
 static uint64_t swap_float_mode(uint64_t mode) {
     uint64_t before = _mm_getcsr();
-    _mm_setcsr((unsigned)mode);
+    /* Setting it is slow, and the low bits only record what has happened. */
+    if ((before ^ mode) >> 6) _mm_setcsr((unsigned)mode);
     return before;
 }
 #elif defined(__aarch64__)
