@@ -152,6 +152,8 @@ def _race(contenders: Contenders, size: int, hopeless: set[str]) -> Cell | None:
             else:
                 calls = max(1, round(_SECONDS_PER_TURN / seconds))
                 samples[name].append(_timed(contenders[name], calls))
+                if name == "np.dot":  # OpenBLAS's threads spin on, and would slow whoever is next.
+                    time.sleep(0.06)
     medians = {name: statistics.median(times) for name, times in samples.items()}
     ours = medians.pop("ours")
     peer = min(medians, key=medians.__getitem__)

@@ -11,8 +11,6 @@ from typing import Any
 from . import frameworks, registry
 from .protocol import HostBackend, Reader, Shortcuts, Stats
 
-_FACTORS = 1e-30, 1e30  # Well inside float32, in which narrow types are multiplied.
-
 
 def _reader_for(cls: type) -> Reader | None:
     adapter = frameworks.adapter_for(cls)
@@ -28,18 +26,19 @@ class _Undecided:
     def stats(self, tensors: list[Any], /) -> list[Stats] | None:
         return None if (own := _load()) is None else own.stats(tensors)
 
-    def unscale(self, x: Any, factor: float, /) -> bool | None:
-        return None if (own := _load()) is None else own.unscale(x, factor)
+    def unscale_(self, x: Any, scale: Any, /) -> bool | None:
+        return None if (own := _load()) is None else own.unscale_(x, scale)
 
 
-_own: Shortcuts = _Undecided()
-all_finite: Callable[[Any], bool | None] = _own.all_finite
-stats: Callable[[list[Any]], list[Stats] | None] = _own.stats
+all_finite: Callable[[Any], bool | None]
+stats: Callable[[list[Any]], list[Stats] | None]
+unscale_: Callable[[Any, Any], bool | None]
 
 
-def _use(shortcuts: Shortcuts) -> None:
-    global _own, all_finite, stats
-    _own, all_finite, stats = shortcuts, shortcuts.all_finite, shortcuts.stats
+def _use(own: Shortcuts) -> None:
+    """The backend's own methods are the functions, so that no Python frame lies between."""
+    global all_finite, stats, unscale_
+    all_finite, stats, unscale_ = own.all_finite, own.stats, own.unscale_
 
 
 def _load() -> Shortcuts | None:
@@ -50,10 +49,5 @@ def _load() -> Shortcuts | None:
     return own
 
 
+_use(_Undecided())
 registry.on_change.append(lambda: _use(_Undecided()))
-
-
-def unscale_(x: Any, scale: Any) -> bool | None:
-    if type(scale) in (float, int) and _FACTORS[0] < scale < _FACTORS[1]:
-        return _own.unscale(x, 1 / scale)
-    return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -83,6 +84,7 @@ def _native_format(fmt: Format) -> NativeFormat:
     )
 
 
+@functools.lru_cache(maxsize=32)
 def _unscaled_patterns(fmt: Format, factor: float) -> bytes:
     """A one-byte type has so few values that every result can be worked out in advance."""
     with np.errstate(all="ignore"):

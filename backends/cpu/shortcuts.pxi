@@ -120,9 +120,13 @@ cdef class Shortcuts:
         cdef Gathering work = self.gather(tensors, MEASURE)
         return None if work is None else work.tallies(&self.engine.settings)
 
-    def unscale(self, x, double factor, /):
+    def unscale_(self, x, scale, /):
         cdef ng_job *job
         cdef int axis
+        # Well inside float32, in which narrow types are multiplied.
+        if (type(scale) is not float and type(scale) is not int) or not 1e-30 < scale < 1e30:
+            return None
+        cdef double factor = 1 / <double>scale
         cdef Gathering work = self.gather(x, WRITE)
         if work is None or not are_apart(work.jobs, work.count):
             return None

@@ -66,16 +66,6 @@ class Kit(ABC):
                         for key, child in reversed(list(children.items()))
                     ]
 
-    def all_buffers(self, model: Any) -> list[tuple[Any, str, Any]]:
-        """It is run at each step, so it makes no paths, and avoids the frameworks' slow walks."""
-        modules, seen, attribute = [model], {id(model), id(None)}, self.children
-        for module in modules:
-            for child in getattr(module, attribute).values():
-                if id(child) not in seen:
-                    seen.add(id(child))
-                    modules.append(child)
-        return [each for m in modules if self.may_have_buffers(m) for each in self.buffers(m)]
-
     may_have_buffers: Callable[[Any], object] = operator.attrgetter("_buffers")
 
     def buffers(self, module: Any) -> list[tuple[Any, str, Any]]:
@@ -171,6 +161,9 @@ class Kit(ABC):
     def fingerprint(self, loss: Any) -> Hashable:
         """What tells one way of going wrong from another, or ``None`` if there is no telling."""
         return None
+
+    is_compiling: Callable[[], object] = bool
+    """Whether a compiler is watching the frames that run now. It must not be Python code."""
 
     def uncompiled(self, function: F, *, recursive: bool = True) -> F:
         """The function, kept from a compiler that is at work on the step."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +19,8 @@ from .kit import Kit
 from .scalers import OwnScaler, Scaler
 
 Named = dict[str, Any]
+
+_VALUES = operator.methodcaller("values")
 
 
 class Slot(NamedTuple):
@@ -47,6 +51,9 @@ class Subject:
             self.is_compiled = any(map(kit.is_compiled, models.values()))
             self.optimizers = list({id(o): o for o in map(kit.inner, given)}.values())
         self._given = list(models.values())
+        self._modules: list[Any] = []
+        self._families: list[Any] = []
+        self._children: list[Any] | None = None
         self._has_warned = False
         self._at_start: dict[Hashable, Tally] = {}
         """The figures of the tensors that were not finite when the guard was made."""
@@ -76,8 +83,16 @@ class Subject:
         return () if self.kit is None or self.model is None else self.kit.modules(self.model)
 
     def slots(self) -> list[Slot]:
-        found = self.kit.all_buffers(self.model) if self.kit and self.model is not None else ()
-        return list(map(Slot._make, found))
+        """It is run at each step, so the model is walked again only if its modules have changed."""
+        if (kit := self.kit) is None:
+            return []
+        children = list(itertools.chain.from_iterable(map(_VALUES, self._families)))
+        if children != self._children:
+            self._modules = [module for _, module in self.modules()]
+            self._families = [getattr(module, kit.children) for module in self._modules]
+            self._children = list(itertools.chain.from_iterable(map(_VALUES, self._families)))
+        holders = filter(kit.may_have_buffers, self._modules)
+        return [Slot(*each) for module in holders for each in kit.buffers(module)]
 
     def parameters(self, optimizers: Sequence[Any]) -> list[Any]:
         return [p for each in optimizers for p in self.kit.parameters(each)] if self.kit else []

@@ -62,6 +62,8 @@ class TorchKit(Kit):
     scaler, scaler_adapter = torch.amp.GradScaler, TorchScaler
     steps, clears, model_clears = ("step",), ("zero_grad",), "zero_grad"
 
+    is_compiling = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", object)
+
     def bare(self, model: Any) -> Any:
         if isinstance(model, (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)):
             return self.bare(model.module)

@@ -348,3 +348,13 @@ def test_each_function_has_its_own_count_of_skips():
         good(batch()), look(batch(bad=NAN if number % 2 else None))
     with pytest.raises(ng.NonFiniteError, match="max_consecutive"):
         [(good(batch()), bad()) for _ in range(4)]
+
+
+def test_a_layer_that_is_added_later_is_guarded_too():
+    model, optimizer = start()
+    step = ng.Guard(model, optimizer, on_nonfinite="skip")(plain_step(model, optimizer))
+    step(batch())
+    model.drop = nn.BatchNorm1d(8, affine=False)
+    before = state(model)
+    step(batch(bad=NAN))
+    assert_same(state(model), before)

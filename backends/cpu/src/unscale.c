@@ -52,8 +52,48 @@ static bool scale_run(const ng_loops *loops, const ng_job *job, const char *sour
     return found;
 }
 
+/* Scattered float32 and float64 values are scaled faster one by one than through a stage. */
+static bool scale_scattered(const ng_task *task) {
+    const ng_job *job = task->job;
+    ng_cursor cursor;
+    ng_seek(&cursor, job->run_axes, job->run_ndim, task->start);
+    const int64_t from = cursor.inner->source, to = cursor.inner->target;
+    uint64_t seen = 0;
+#define SCALE_ROW(real, word, exponent, lowest)                        \
+    const real factor = (real)job->factor;                             \
+    word row_seen = 0;                                                 \
+    _Pragma("GCC unroll 4") for (int64_t i = 0; i < count; i++) {      \
+        real value;                                                    \
+        word bits;                                                     \
+        memcpy(&value, source + i * from, sizeof value);               \
+        value *= factor;                                               \
+        memcpy(target + i * to, &value, sizeof value);                 \
+        memcpy(&bits, &value, sizeof bits);                            \
+        row_seen |= (bits & exponent) + lowest;                        \
+    }                                                                  \
+    seen |= row_seen >> (8 * sizeof(word) - 1)
+    for (int64_t left = task->count, count; (count = ng_min(left, ng_row_left(&cursor))); left -= count) {
+        const char *source = job->source + cursor.source;
+        char *target = job->target + cursor.target;
+        if (job->from->type == NG_F32) {
+            SCALE_ROW(float, uint32_t, 0x7F800000u, 0x00800000u);
+        } else {
+            SCALE_ROW(double, uint64_t, 0x7FF0000000000000u, 0x0010000000000000u);
+        }
+        ng_advance(&cursor, count);
+    }
+    return seen;
+}
+
+static bool is_scattered(const ng_job *job) {
+    const ng_format *format = job->from;
+    return job->to == format && (format->type == NG_F32 || format->type == NG_F64) && format->parts == 1 &&
+           !job->swap_source && !job->swap_target && job->run_axes[job->run_ndim - 1].target != format->size;
+}
+
 static bool scale_task(const ng_task *task) {
     const ng_job *job = task->job;
+    if (is_scattered(job)) return scale_scattered(task);
     bool direct = ng_target_is_direct(job), found = false;
     NG_STAGE_ARRAY(char, inputs);
     NG_STAGE_ARRAY(char, outputs);
