@@ -34,7 +34,7 @@ class Target(NamedTuple):
 
 _LIMIT_OF = {"all_finite": "bare read", "stats": "bare read", "unscale_": "bare update"}
 _TARGETS = [
-    Target("all_finite", "bare read", 0.9, 0.9),
+    Target("all_finite", "bare read", 0.95, 0.95),
     Target("all_finite", "np.isfinite(a).all()", 3, None),
     Target("all_finite", "jitted JAX", 5, None),
     Target("all_finite", "torch.isfinite(t).all()", 30, None),

@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 class NonFiniteError(ValueError, FloatingPointError):
     """NaN or Inf was found. ``report`` says where and, under a trace, ``finding`` says why."""
 
+    report: Report | None
+    finding: Finding | None
+
     # Everything after the message is optional, because pickle and torch's data loader both
     # rebuild an exception from its message alone.
     def __init__(

@@ -50,7 +50,7 @@ class NanGuardCallback(TrainerGuard, *_BASES):  # type: ignore[misc]
         self._end()
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._abandon()  # A module can end an epoch at the start of a batch.
+        self._end()  # A module can end an epoch at the start of a batch.
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._stop()

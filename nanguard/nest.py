@@ -160,8 +160,10 @@ def _plain_node(value: Any, depth: int) -> Node | None:
     """One that is too deep may be a cycle, and one that is too long is a data set."""
     if isinstance(value, (dict, list, tuple, UserDict)):
         is_plain = len(value) <= _LONGEST_PLAIN
+    elif frameworks.adapter_for(type(value)) is not None:
+        return None
     else:
-        is_plain = dataclasses.is_dataclass(value) and not frameworks.adapter_for(type(value))
+        is_plain = dataclasses.is_dataclass(value)
     node = _classify(value, "", gradients=False) if is_plain and depth < _DEEPEST_PLAIN else None
     return node if isinstance(node, Node) else None
 

@@ -5,7 +5,6 @@ The files in ``stored`` are never changed; a new version of a format gets a new 
 """
 
 import argparse
-import dataclasses
 import importlib
 import inspect
 import json
@@ -43,8 +42,7 @@ def signature(function):
 
 def members(cls):
     own = [base for base in cls.__mro__ if base.__module__.startswith("nanguard")]
-    names = {name for base in own for name in vars(base)}
-    names |= {f.name for f in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else set()
+    names = {name for base in own for name in (*vars(base), *inspect.get_annotations(base))}
     # A trainer's hooks are the trainer's to call, and to change.
     for name in sorted(n for n in names if not n.startswith(("_", "on_train", "on_s", "on_e"))):
         value = getattr(cls, name, None)

@@ -40,7 +40,7 @@ def matches(head: bytes) -> bool:
 
 
 def read(stream: Source) -> Iterator[Entry]:
-    start, specs = _header(stream)
+    start, specs = read_header(stream)
     covered, problem = 0, None
     for begin, end, name, dtype, shape in specs:
         if start + end > stream.size:
@@ -57,7 +57,7 @@ def read(stream: Source) -> Iterator[Entry]:
         raise UnreadableError(problem)
 
 
-def _header(stream: Source) -> tuple[int, list[tuple[int, int, str, str, tuple[int, ...]]]]:
+def read_header(stream: Source) -> tuple[int, list[tuple[int, int, str, str, tuple[int, ...]]]]:
     """Where the data starts, and each tensor in the order of its bytes."""
     length = int.from_bytes(stream.read(0, 8), "little")
     if length > LARGEST_HEADER:

@@ -38,6 +38,10 @@ adapter_for: Callable[[type], Adapter | None] = functools.lru_cache(maxsize=1024
 """The adapter of the framework that a class belongs to."""
 
 
+def is_tensor(value: object) -> bool:
+    return hasattr(value, "shape") and adapter_for(type(value)) is not None
+
+
 def rank() -> int | None:
     """This process's rank, in a distributed run."""
     for adapter in awake():

@@ -99,11 +99,12 @@ class _Run:
         to_replay: tuple[int, Recording] | None = None
         for index, batch in enumerate(loader):
             self.tell("on_batch_start", name, index, batch)
+            recording = Recording(self._subject, self._step, (batch,), {})
             if is_first := not totals.bad:
-                to_replay = index, Recording(self._subject, self._step, (batch,), {})
-            result = self._one(index, batch, totals, has_ranks)
-            if is_first and totals.bad and to_replay and not has_ranks and totals.finding is None:
-                totals.finding, totals.note, _ = self._replay(*to_replay)
+                to_replay = index, recording
+            result = self._one(index, batch, recording, totals)
+            if is_first and totals.bad and not has_ranks and totals.finding is None:
+                totals.finding, totals.note, _ = self._replay(index, recording)
             self.tell("on_batch_end", name, index, batch, result)
             advance()
         if not has_ranks:
@@ -113,14 +114,16 @@ class _Run:
             totals.finding, totals.note, _ = self._replay(*to_replay)
         return dict(distributed.from_every_rank(totals, self._group))
 
-    def _one(self, index: int, batch: Any, totals: Totals, has_ranks: bool) -> Any:
+    def _one(self, index: int, batch: Any, recording: Recording, totals: Totals) -> Any:
         self._seen, self._outputs.largest = [], {}
         totals.batches += 1
+        # A replay on one rank alone would leave the others waiting in its collectives.
+        has_ranks = distributed.is_running()
+        replay = functools.partial(self._replay, index, recording)
         try:
             result = self._step(batch)
         except Exception as error:  # Such as a distribution's, which refuses NaN.
-            recording = Recording(self._subject, self._step, (batch,), {})
-            finding = None if has_ranks else self._replay(index, recording).finding
+            finding = None if has_ranks else replay().finding
             if finding is None:
                 error.add_note(f"nanguard.audit was at batch {index}")
                 raise
@@ -128,14 +131,7 @@ class _Run:
             totals.bad[index] = batches.bad_rows(batch, ())
             return None
         bad = self._bad_in(result)
-        if bad and not has_ranks:
-            recording = Recording(self._subject, self._step, (batch,), {})
-            bad = (
-                {}
-                if excuse(bad, recording, lambda: self._replay(index, recording), self._excused)
-                else bad
-            )
-        if bad:
+        if bad and (has_ranks or not excuse(bad, recording, replay, self._excused)):
             totals.bad[index] = batches.bad_rows(batch, bad.values())
         else:
             totals.add_layers(self._outputs.largest)

@@ -7,8 +7,9 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
-from .. import frameworks, nest
+from .. import nest
 from ..checks import all_finite
+from ..frameworks import is_tensor
 
 
 def named_loaders(loaders: Any) -> dict[Hashable, Iterable[Any]]:
@@ -23,7 +24,7 @@ def named_loaders(loaders: Any) -> dict[Hashable, Iterable[Any]]:
         raise ValueError("there are no loaders, so nothing would be checked")
     for name, loader in named.items():
         is_iterable = isinstance(loader, Iterable) or hasattr(type(loader), "__getitem__")
-        if not is_iterable or isinstance(loader, (str, bytes, Mapping)) or _is_tensor(loader):
+        if not is_iterable or isinstance(loader, (str, bytes, Mapping)) or is_tensor(loader):
             raise TypeError(
                 f"loader {name!r} must be an iterable of batches, not {type(loader).__name__}; "
                 "put a single batch in a list"
@@ -68,7 +69,7 @@ def metrics_in(result: Any, *, only_scalars: bool) -> dict[str, float]:
 
 def bad_rows(batch: Any, bad_outputs: Iterable[Any]) -> list[int]:
     """Those of the outputs. Where all are bad, or none is per sample, those of the batch itself."""
-    inputs = [x for _, x in nest.plain_leaves(batch) if _is_tensor(x) and len(x.shape)]
+    inputs = [x for _, x in nest.plain_leaves(batch) if is_tensor(x) and len(x.shape)]
     size = inputs[0].shape[0] if inputs else None
 
     def rows_of(tensors: Iterable[Any]) -> list[int]:
@@ -84,18 +85,14 @@ def _first_only(model: Any, batch: Any) -> Any:
     return model(batch[0] if isinstance(batch, (list, tuple)) else batch)
 
 
-def _is_tensor(value: Any) -> bool:
-    return hasattr(value, "shape") and frameworks.adapter_for(type(value)) is not None
-
-
 def _is_loader(item: Any) -> bool:
-    is_batch = isinstance(item, (Mapping, tuple, str, bytes)) or _is_tensor(item)
+    is_batch = isinstance(item, (Mapping, tuple, str, bytes)) or is_tensor(item)
     return isinstance(item, Iterable) and not is_batch
 
 
 def _are_collated(items: Any) -> bool:
     """As in ``list(loader)``: each is a list such as ``[x, y]``, of unlike tensors."""
-    if not items or not all(type(each) is list and all(map(_is_tensor, each)) for each in items):
+    if not items or not all(type(each) is list and all(map(is_tensor, each)) for each in items):
         return False
     outlines = {tuple((tuple(x.shape[1:]), str(x.dtype)) for x in each) for each in items}
     return len(outlines) == 1 and len(set(outlines.pop())) > 1

@@ -103,5 +103,5 @@ def _read_safetensors(path: Path) -> dict[str, bytes]:
         stream = Stream(file, path.stat().st_size, None)
         if not safetensors.matches(stream.head(64)):
             raise UnreadableError("it is not a safetensors file")
-        start, specs = safetensors._header(stream)
+        start, specs = safetensors.read_header(stream)
         return {name: stream.read(start + begin, end - begin) for begin, end, name, *_ in specs}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar
 
 from ..report import storage
 from ..scaling.rule import require_count
@@ -70,7 +70,8 @@ class Guard:
         if inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
             raise TypeError("a Guard needs a plain function, which has done its work on returning")
 
-        key: Any = getattr(function, "__code__", type(function))
+        inner = function.func if isinstance(function, functools.partial) else function
+        key: Any = getattr(inner, "__code__", type(inner))
         streak = self._streaks.setdefault(key, Streak(self._loaded_streak))
 
         @functools.wraps(function, updated=())
@@ -79,11 +80,17 @@ class Guard:
             if keeper.call is not None or hooks.is_replaying():  # It is part of a larger step.
                 return function(*args, **kwargs)
             step, self._step = self._step, self._step + 1
-            with keeper.guarding(step, streak, function, args, kwargs) as call:
+            call = keeper.begin(step, streak, function, args, kwargs)
+            try:
                 result = function(*args, **kwargs)
                 if keeper.subject.kit is None and call.gradient_sizes is not None:
                     call.output_sizes = layers.magnitudes({"result": result})
-                return cast(T, call.finish(result, has_result=True))
+                result = call.finish(result, has_result=True)
+            except BaseException as error:
+                keeper.end(error)
+                raise
+            keeper.end()
+            return result
 
         return guarded
 

@@ -17,8 +17,6 @@ from ..report.document import Document, Line
 from ..report.finding import Finding
 from . import randomness
 
-_ROWS = 8
-
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Incident:
@@ -75,7 +73,10 @@ class Incident:
         if self._read is not None:
             return self._read(key)
         if self.path is None:
-            raise ValueError("only a dump holds a step's arguments; give the Guard a dump_dir")
+            raise ValueError(
+                "only a dump holds a step's arguments. A Guard with a dump_dir writes one for each "
+                "culprit's first incident, on the rank at fault"
+            )
         return Incident.load(self.path)._from_dump(key)
 
 
@@ -83,7 +84,9 @@ def describe(incident: Incident) -> Document:
     if incident.finding is not None:
         blocks = findings.describe(incident.finding)
     else:
-        headline, *blocks = summary.describe(incident.report, Level.WARN, incident.rank, _ROWS)
+        headline, *blocks = summary.describe(
+            incident.report, Level.WARN, incident.rank, summary.ROWS_IN_AN_ERROR
+        )
         if isinstance(headline, Line):
             blocks.insert(0, Line(f"{headline.text}, at step {incident.step}", "bad"))
     again = f"Step {incident.step} shows the same signs." if incident.count > 1 else ""

@@ -59,6 +59,7 @@ class Inquiry:
     ) -> Incident:
         """All ranks replay or none does, since a step holds collectives."""
         seen = self.from_ranks(evidence)
+        is_sequel = is_sequel and bool(self.history.incidents)  # A resumed run has none.
         # Hashes of names differ from one process to the next, so each rank works all of them out.
         signature = tuple(each.signature() for each in seen.values())
         is_exact = all(each.fingerprint is not None for each in seen.values())

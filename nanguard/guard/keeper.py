@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -85,75 +85,75 @@ class Keeper:
         self.has_stepped_outside = self._copies_all = False
         self.call: Call | None = None
         self._last_logged: int | None = None
-        self._between = contextlib.ExitStack()
+        self._entered: list[Any] = []
         kit = subject.kit
         self._gates = [hooks.Gate(kit, o, self._listener) for o in subject.optimizers if kit]
-        self._ears = kit.ears.find_scalers() if kit and self._gates else None
+        self._listening = [kit.ears.find_scalers()] if kit and self._gates else []
 
-    @contextlib.contextmanager
-    def guarding(
+    def begin(
         self,
         step: int,
         streak: Streak,
         function: Callable[..., Any] | None,
-        args: tuple[Any, ...] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Iterator[Call]:
-        """Around a call, which must end with ``finish``. ``function`` can run it again."""
-        self.subject.require_support()
-        recording = None
-        if function is not None and (
-            self.replays or self._settings.dump_dir or not self.subject.kit
-        ):
-            arguments = args, kwargs or {}
-            recording = Recording(self.subject, function, *arguments, copy_all=self._copies_all)
-        call, failed = Call(self, step, streak, recording), True
-        with contextlib.ExitStack() as stack:
-            self._between.close()
-            self.is_spoiled &= not self.has_stepped_outside
-            self.has_stepped_outside = False
-            self._install(stack, call)
-            self.call = call
-            try:
-                yield call
-                failed = False
-            except NonFiniteError as error:  # As a scaler raises when it gives up.
-                if call.incident is not None:
-                    error.finding = error.finding or call.incident.finding
-                raise
-            except Exception as error:
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+    ) -> Call:
+        """``function`` can run the call again. Whatever happens, ``end`` must follow."""
+        subject, recording = self.subject, None
+        subject.require_support()
+        if function is not None and (self.replays or self._settings.dump_dir or not subject.kit):
+            recording = Recording(subject, function, args, kwargs, copy_all=self._copies_all)
+        call = Call(self, step, streak, recording)
+        self.is_spoiled &= not self.has_stepped_outside
+        self.has_stepped_outside = False
+        self._leave()
+        self._enter([call, *self._listening, *self._gates], with_clears=self.is_spoiled)
+        is_due = step % self._settings.log_every == 0 and step != self._last_logged
+        if self.inquiry.log is not None and is_due:
+            self._last_logged, call.gradient_sizes = step, {}
+            self._enter([undo := contextlib.ExitStack()])
+            call.output_sizes = layers.Outputs(subject, undo).largest
+            undo.callback(self._log, call)
+        self.call = call
+        return call
+
+    def end(self, error: BaseException | None = None) -> None:
+        if (call := self.call) is None:
+            return
+        try:
+            if isinstance(error, NonFiniteError):  # As a scaler raises when it gives up.
+                error.finding = error.finding or (call.incident.finding if call.incident else None)
+            elif isinstance(error, Exception):
                 call.crashed(error)
-                raise
-            finally:
-                self.call = None
-                stack.close()
-                call.close(failed=failed)
-                self._learn_from(call)
+        finally:
+            self.call = None
+            self._leave()
+            call.close(failed=error is not None)
+        if self.interleaves is None and call.has_stepped_all():
+            self.interleaves = False
+        self._copies_all |= call.recording is not None and call.recording.lost_an_argument()
+        if self.is_spoiled:  # The step may be taken outside the guarded function.
+            self._enter(self._gates, with_clears=True)
 
     def release(self) -> None:
         """For the end of a run."""
-        self._between.close()
+        self._leave()
         self.is_spoiled = False
 
-    def _install(self, stack: contextlib.ExitStack, call: Call) -> None:
-        stack.enter_context(call)
-        if self._ears is not None:
-            stack.enter_context(self._ears)
-        self._install_gates(stack)
-        is_due = call.step % self._settings.log_every == 0 and call.step != self._last_logged
-        if self.inquiry.log is not None and is_due:
-            self._last_logged, call.gradient_sizes = call.step, {}
-            outputs = layers.Outputs(self.subject, stack)
-            call.output_sizes = outputs.largest
-            stack.callback(self._log, call)
-
-    def _install_gates(self, stack: contextlib.ExitStack) -> None:
-        for gate in self._gates:
-            stack.enter_context(gate)
-        if self.is_spoiled and (kit := self.subject.kit):
+    def _enter(self, contexts: Sequence[Any], *, with_clears: bool = False) -> None:
+        """By hand, because an ExitStack costs as much as checking a small model."""
+        for context in contexts:
+            context.__enter__()
+            self._entered.append(context)
+        if with_clears and (kit := self.subject.kit):
+            self._enter([undo := contextlib.ExitStack()])
             clears = [(each, name) for each in self.subject.optimizers for name in kit.clears]
             for owner, name in [*clears, (kit.model, kit.model_clears)]:
-                patches.replace(stack, owner, name, self._forgiving(getattr(owner, name)))
+                patches.replace(undo, owner, name, self._forgiving(getattr(owner, name)))
+
+    def _leave(self) -> None:
+        while self._entered:
+            self._entered.pop().__exit__(None, None, None)
 
     def _forgiving(self, clear: Any) -> Any:
         """A program that clears the gradients has given up the spoiled step by itself."""
@@ -164,13 +164,6 @@ class Keeper:
             return clear(*args, **kwargs)
 
         return wrapper
-
-    def _learn_from(self, call: Call) -> None:
-        if self.interleaves is None and call.has_stepped_all():
-            self.interleaves = False
-        self._copies_all |= call.recording is not None and call.recording.lost_an_argument()
-        if self.is_spoiled:  # The step may be taken outside the guarded function.
-            self._install_gates(self._between)
 
     def _listener(self) -> hooks.Listener | None:
         if self.call is None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .. import nest
-from ..checks import scan
+from ..checks import all_finite, scan
 from ..errors import quoted
 from ..nest import Leaf
 from .recording import Recording
@@ -35,6 +35,9 @@ def old_state(result: Any, previous: Any, recording: Recording) -> tuple[Any, bo
     earlier = {leaf.name: places.get(id(leaf.value)) for leaf in _leaves([previous])}
     old = {name: kept[place].value for name, place in earlier.items() if place is not None}
     old = old or _by_shape(leaves, [*recording.args, *recording.kwargs.values()])
+    originals = [x for x in old.values() if id(x) in places and isinstance(x, np.ndarray)]
+    if recording.lost_an_argument() or not all_finite(originals):
+        raise CannotSkip("it changed an argument in place that is too large to have been copied")
     # A random key goes on, or a fault that depends on chance would come again for ever.
     old = {name: value for name, value in old.items() if not _is_key(value)}
     return rebuild(old.get(leaf.name, leaf.value) for leaf in leaves)[0], is_state or bool(old)

@@ -16,8 +16,9 @@ _TWISTER_BYTES = 625 * 4
 _last_numpy: list[tuple[bytes, Any]] = [(b"", None)]
 
 
-def capture() -> dict[str, Any]:
-    state = {kit.name: kit.random_state() for kit in kits.awake()}
+def capture(own: kits.Kit | None) -> dict[str, Any]:
+    """With no framework of its own, a step may use any."""
+    state = {kit.name: kit.random_state() for kit in ([own] if own else kits.awake())}
     state["python"] = random.getstate()
     if "numpy.random" in sys.modules:
         state["numpy"] = _numpy_state()

@@ -54,7 +54,7 @@ class Recording:
         self.given = args, dict(kwargs)
         self.args = tuple([nest.mapped(value, self._kept) for value in args])
         self.kwargs = {key: nest.mapped(value, self._kept) for key, value in kwargs.items()}
-        self.random = randomness.capture()
+        self.random = randomness.capture(subject.kit)
         # Programs with several optimizers freeze one model while they train the other.
         toggled = subject.parameters(subject.optimizers) if len(subject.optimizers) > 1 else []
         self.modes = subject.kit.modes(toggled) if subject.kit else contextlib.nullcontext
@@ -89,7 +89,7 @@ class Recording:
         return {
             name: value
             for name, value in nest.plain_leaves(self.named())
-            if hasattr(value, "shape") and frameworks.adapter_for(type(value))
+            if frameworks.is_tensor(value)
         }
 
     def _kept(self, value: Any) -> Any:

@@ -62,7 +62,7 @@ class Replay(hooks.Listener):
         subject, session = self._subject, self._session
         args, kwargs = recording.arguments()
         with contextlib.ExitStack() as stack:
-            stack.callback(randomness.restore, randomness.capture())
+            stack.callback(randomness.restore, randomness.capture(subject.kit))
             stack.callback(Buffers(subject).restore)
             if subject.kit is not None:
                 parameters = subject.all_parameters()

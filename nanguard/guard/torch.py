@@ -234,7 +234,7 @@ class TorchKit(Kit):
         return disabled
 
     def random_state(self) -> Any:
-        state = {"cpu": torch.get_rng_state()}
+        state = {"cpu": torch.default_generator.get_state()}
         if (module := _started_accelerator()) is not None:
             state["accelerator"] = module.get_rng_state()
         return state

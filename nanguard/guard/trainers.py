@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -33,7 +32,6 @@ class TrainerGuard:
             log_every=log_every,
         )
         self._keeper: Keeper | None = None
-        self._running: contextlib.ExitStack | None = None
 
     @property
     def incidents(self) -> list[Incident]:
@@ -42,33 +40,31 @@ class TrainerGuard:
 
     def __getstate__(self) -> dict[str, Any]:
         """A trainer pickles its callbacks to start other processes."""
-        return {**vars(self), "_keeper": None, "_running": None}
+        return {**vars(self), "_keeper": None}
 
     def _start(self, model: Any, optimizers: Any, scaler: Any) -> Keeper:
-        self._abandon()
+        self._stop()
         self._streak = Streak()
         subject = Subject(model, optimizers)
         self._keeper = Keeper(subject, self._settings, subject.adapt(scaler))
         return self._keeper
 
     def _begin(self, step: int, function: Callable[..., Any] | None, *args: Any) -> None:
-        self._abandon()
         if self._keeper is not None:
-            self._running = contextlib.ExitStack()
-            self._running.enter_context(self._keeper.guarding(step, self._streak, function, args))
+            self._keeper.end()  # A trainer may leave a batch without a word.
+            self._keeper.begin(step, self._streak, function, args, {})
 
     def _end(self) -> None:
-        running, self._running = self._running, None
-        if running is not None and self._keeper is not None and self._keeper.call is not None:
-            with running:
-                self._keeper.call.finish(None, has_result=False)
-
-    def _abandon(self, error: BaseException | None = None) -> None:
-        running, self._running = self._running, None
-        if running is not None:
-            running.__exit__(None if error is None else type(error), error, None)
+        if (keeper := self._keeper) is None or keeper.call is None:
+            return
+        try:
+            keeper.call.finish(None, has_result=False)
+        except BaseException as error:
+            keeper.end(error)
+            raise
+        keeper.end()
 
     def _stop(self, error: BaseException | None = None) -> None:
-        self._abandon(error)
         if self._keeper is not None:
+            self._keeper.end(error)
             self._keeper.release()

@@ -8,7 +8,7 @@ from typing import IO, Any, NoReturn
 
 from ..measure import Nearby
 from ..protocol import Stats
-from . import document, fitting, series, storage, summary
+from . import document, fitting, report_json, series, summary
 from .levels import Level
 
 
@@ -81,12 +81,12 @@ class Report(Mapping[str, Stats]):
 
     def to_json(self) -> str:
         """Strict JSON, with a version."""
-        return storage.dumps(self)
+        return report_json.dumps(self)
 
     @classmethod
     def from_json(cls, text: str | bytes | Mapping[str, Any]) -> Report:
         """The inverse of ``to_json``, which also reads the output of ``nanguard scan --json``."""
-        return cls(**storage.loads(text))
+        return cls(**report_json.loads(text))
 
     def print(self, *, level: str | int = "warn", file: IO[str] | None = None) -> None:
         """Show the tensors that ``level`` asks for, fitted to a terminal or as plain text."""

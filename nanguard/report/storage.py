@@ -1,22 +1,15 @@
-"""A Report as JSON."""
+"""What every stored format has: strict JSON with a version, and fields of known types."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Mapping
 from types import NoneType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..protocol import Stats
-from .fitting import Fit, Losses, target
-from .series import Checkpoint, last_clean
 
-if TYPE_CHECKING:
-    from .report import Report
-
-VERSION = 1
-
-_NUMBER = (int, float, NoneType)
+NUMBER = (int, float, NoneType)
 _STATS_FIELDS: dict[str, tuple[type, ...]] = {
     "dtype": (str,),
     "shape": (list,),
@@ -25,79 +18,11 @@ _STATS_FIELDS: dict[str, tuple[type, ...]] = {
     "num_nan": (int,),
     "num_inf": (int,),
     "num_zero": (int,),
-    "min": _NUMBER,
-    "max": _NUMBER,
-    "mean": _NUMBER,
+    "min": NUMBER,
+    "max": NUMBER,
+    "mean": NUMBER,
     "first_bad": (list, NoneType),
 }
-_CHECKPOINT_FIELDS: dict[str, tuple[type, ...]] = {
-    "name": (str,),
-    "run": (str,),
-    "step": (int, NoneType),
-    "epoch": (int, NoneType),
-    "ordered": (bool,),
-    "verdict": (str,),
-    "num_tensors": (int,),
-    "num_bad": (int,),
-    "largest": _NUMBER,
-    "first_problem": (str, NoneType),
-}
-
-
-def dumps(report: Report) -> str:
-    data = {
-        "version": VERSION,
-        "ok": report.ok,
-        "tensors": {name: stats_to_data(stats) for name, stats in report.items()},
-        "bad": list(report.bad),
-        "unread": dict(report.unread),
-        "notes": dict(report.notes),
-    }
-    if report.ranks:
-        data["ranks"] = dict(report.ranks)
-    if report._checkpoints:
-        data["checkpoints"] = [each._asdict() for each in report._checkpoints]
-        data["last_clean"] = last_clean(report._checkpoints)
-    if (fit := report._fit) is not None:
-        misfits = {name: losses._asdict() for name, losses in fit.misfits.items()}
-        data["fits"] = {"format": fit.format, "ok": not misfits, "tensors": misfits}
-    return json.dumps(data, allow_nan=False)
-
-
-def loads(text: str | bytes | Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of a Report."""
-    data = parse(text, "report", VERSION)
-    try:
-        tensors = {name: stats_from_data(s) for name, s in field(data, "tensors", dict).items()}
-        bad, unread = field(data, "bad", list), field(data, "unread", dict)
-        notes = field(data, "notes", dict) if "notes" in data else {}
-        by_name = field(data, "ranks", dict) if "ranks" in data else {}
-        ranks = {name: tuple(field(by_name, name, list)) for name in by_name}
-        if not all(isinstance(each, str) for each in [*bad, *unread.values(), *notes.values()]):
-            raise ValueError("'bad', 'unread' and 'notes' must hold strings")
-        if missing := [name for name in bad if name not in tensors]:
-            raise ValueError(f"{missing[0]!r} is in 'bad' but not in 'tensors'")
-        if field(data, "ok", bool) != (not bad and not unread):
-            raise ValueError("'ok' disagrees with 'bad' and 'unread'")
-        checkpoints = [
-            Checkpoint(*(field(each, key, *kinds) for key, kinds in _CHECKPOINT_FIELDS.items()))
-            for each in (field(data, "checkpoints", list) if "checkpoints" in data else ())
-        ]
-        fit = _fit(data["fits"], tensors) if "fits" in data else None
-    except ValueError as error:
-        raise ValueError(f"this is not a nanguard report: {error}") from None
-    found = {"tensors": tensors, "bad": bad, "unread": unread, "notes": notes}
-    return found | {"ranks": ranks, "checkpoints": checkpoints, "fit": fit}
-
-
-def _fit(data: Any, tensors: Mapping[str, Stats]) -> Fit:
-    misfits = {
-        name: Losses(*(field(each, key, int) for key in Losses._fields))
-        for name, each in field(data, "tensors", dict).items()
-    }
-    if misfits.keys() - tensors.keys():
-        raise ValueError("'fits' names a tensor that is not in 'tensors'")
-    return Fit(target(field(data, "format", str), "the format in 'fits'").name, misfits)
 
 
 def parse(text: str | bytes | Mapping[str, Any], what: str, newest: int) -> Mapping[str, Any]:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from .report import Report
 
 _HEADERS = ("tensor", "dtype", "shape", "NaN", "Inf", "zero", "min", "max", "mean", "first bad")
-_ROWS_IN_AN_ERROR = 8
+ROWS_IN_AN_ERROR = 8
 MOST_NEARBY = 3
 
 
@@ -63,7 +63,7 @@ def describe(
 
 
 def error_message(report: Report, rank: int | None) -> str:
-    return as_text(describe(report, Level.WARN, rank, _ROWS_IN_AN_ERROR))
+    return as_text(describe(report, Level.WARN, rank, ROWS_IN_AN_ERROR))
 
 
 def too_large(report: Report) -> Mapping[str, Stats]:

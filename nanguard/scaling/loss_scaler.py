@@ -36,6 +36,11 @@ class LossScaler:
     all) reach one verdict.
     """
 
+    consecutive_skips: int
+    total_skips: int
+    last_overflow: tuple[str, ...]
+    """The names of the tensors that were non-finite in the last step that overflowed."""
+
     def __init__(
         self,
         init_scale: float = 65536.0,
@@ -55,8 +60,7 @@ class LossScaler:
         distributed.validate(group)
         self._group = group
         self.consecutive_skips = self.total_skips = self._skips_at_min_scale = 0
-        self.last_overflow: tuple[str, ...] = ()
-        """The names of the tensors that were non-finite in the last step that overflowed."""
+        self.last_overflow = ()
         self._survey: Survey | None = None
         """Of the tensors of this step's unscales that overflowed."""
         self._unread: list[tuple[Verdict, Any]] = []

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import mmap
 import os
 
@@ -76,3 +77,15 @@ def test_sources_and_targets_of_every_tail_length(put, name):
                 target = put(np.zeros_like(wanted))
                 assert not ng.unscale(source, 3.0, out=target)[1]
                 assert_same_values(target, wanted)
+
+
+@pytest.mark.parametrize("name", ["float16", "float32", "float64", "complex64"])
+@pytest.mark.usefixtures("backend")
+def test_scattered_elements_that_reach_the_edge(put, name):
+    for step, count in itertools.product((2, -2, 3), (5, 64, 1000, 40_001)):
+        plain = values((count - 1) * abs(step) + 1, dtype=name)
+        whole = put(plain)
+        assert ng.all_finite(whole[::step])
+        assert not ng.unscale_(whole[::step], 3.0)
+        plain[::step] = unscaled(plain[::step], 3.0)
+        assert_same_values(whole, plain)

@@ -185,3 +185,13 @@ def test_wide_results_split_and_long_names_wrap_with_nothing_lost(monkeypatch, c
 def test_only_rank_zero_prints(monkeypatch):
     monkeypatch.setenv("RANK", "1"), monkeypatch.setenv("WORLD_SIZE", "2")
     assert printed([{"loss": 1.0}], monkeypatch) == ""
+
+
+def test_a_step_that_raises_by_chance_is_replayed_with_the_same_chance():
+    def step(_, x):
+        return torch.distributions.Normal((torch.rand(()) - 0.1).log(), 1).mean
+
+    torch.manual_seed(0)
+    expected = [number for number in range(40) if torch.rand(()) < 0.1]
+    torch.manual_seed(0)
+    assert ng.audit(None, [torch.ones(1)] * 40, step)[0].bad_batches == expected != []

@@ -178,3 +178,9 @@ def test_an_inf_that_was_put_in_the_results_on_purpose_is_no_incident():
     for step, x in (torch.log, torch.arange(3.0)), (torch.clone, torch.tensor([1.0, -INF])):
         with pytest.raises(ng.NonFiniteError):
             ng.Guard()(step)(x)
+
+
+def test_state_that_is_too_large_to_have_been_copied_is_not_called_kept():
+    step = ng.Guard(on_nonfinite="skip")(lambda w: np.multiply(w, NAN, out=w))
+    with pytest.raises(ng.NonFiniteError, match="too large"):
+        step(np.ones(3 << 20))

@@ -1,3 +1,4 @@
+import functools
 import gc
 import pickle
 import random
@@ -342,8 +343,8 @@ def test_terms_of_one_sum_are_told_apart():
 def test_each_function_has_its_own_count_of_skips():
     (first, one), (second, two) = start(), start()
     guard = ng.Guard([first, second], [one, two], on_nonfinite="skip", max_consecutive=3)
-    good, inner = guard(plain_step(first, one)), plain_step(second, two)
-    bad, look = guard(lambda: inner(batch(bad=NAN))), guard(lambda x: first(x))
+    good, inner = guard(functools.partial(plain_step(first, one))), plain_step(second, two)
+    bad, look = guard(functools.partial(lambda: inner(batch(bad=NAN)))), guard(lambda x: first(x))
     for number in range(10):
         good(batch()), look(batch(bad=NAN if number % 2 else None))
     with pytest.raises(ng.NonFiniteError, match="max_consecutive"):
@@ -358,3 +359,12 @@ def test_a_layer_that_is_added_later_is_guarded_too():
     before = state(model)
     step(batch(bad=NAN))
     assert_same(state(model), before)
+
+
+def test_a_resumed_run_under_warn_may_start_from_bad_weights():
+    model, optimizer = start()
+    guard = ng.Guard(model, optimizer, on_nonfinite="warn")
+    guard.load_state_dict({"version": 1, "step": 5, "consecutive": 2, "total": 2})
+    model.head.bias.data[0] = NAN
+    guard(plain_step(model, optimizer))(batch())
+    assert "head.bias" in guard.incidents[0].finding.cause
