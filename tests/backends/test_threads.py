@@ -57,6 +57,7 @@ def test_large_tensors_use_threads_and_small_ones_do_not():
 def test_one_openmp_runtime_is_shared_with_torch(imports):
     run_python(f"""
         import {imports}
+        import nanguard.registry
         for count in (3, 1):
             torch.set_num_threads(count)
             assert nanguard.registry.require("cpu").threads() == str(count)
