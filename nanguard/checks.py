@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import codecs
 import collections
+import functools
 import itertools
 import math
 import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, overload
 
-from . import distributed, frameworks, nest, shortcuts
+from . import distributed, forks, frameworks, nest, shortcuts
 from .errors import NonFiniteError
 from .measure import any_nonfinite, measure
 from .protocol import Stats
@@ -125,13 +127,22 @@ def _scan(x: Any, survey: Survey) -> Report:
     if _is_path(x):
         x = [x]
     if isinstance(x, (list, tuple, set, frozenset)) and all(map(_is_path, x)):
-        from . import checkpoints
-
         paths = list(x) if isinstance(x, (list, tuple)) else sorted(x, key=os.fspath)
-        survey.add_files(checkpoints.find(paths))
+        survey.add_files(_checkpoints().find(paths))
     else:
         survey.add_leaves(nest.walk(x), lenient=True)
     return survey.report()
+
+
+@functools.cache
+@forks.held_off()
+def _checkpoints() -> Any:
+    """With all that reading a file would otherwise import part way through."""
+    from . import checkpoints
+    from .checkpoints import scanning, series  # noqa: F401
+
+    codecs.lookup("cp437")  # Of the names in a zip.
+    return checkpoints
 
 
 def _is_path(x: Any) -> bool:

@@ -27,7 +27,8 @@ class Format:
     part: Format | None = None
     """The type of each half of a complex element."""
 
-    @functools.cached_property
+    @property
+    @functools.cache  # noqa: B019 (cached_property has a lock, which a fork could inherit held.)
     def dtype(self) -> np.dtype[Any]:
         """Ask only where NumPy must handle the values: for some, it loads ml_dtypes."""
         scalar = _NUMPY_SCALARS.get(self.name) or getattr(_ml_dtypes(), self.name, None)

@@ -132,3 +132,20 @@ def test_a_fork_during_another_threads_first_call_does_not_hang(module):
             os._exit(ng.stats(torch.ones(3)).num_nan)
         assert os.waitpid(pid, 0)[1] == 0
     """)
+
+
+def test_scanning_a_file_imports_nothing_while_a_fork_may_come(tmp_path):
+    np.savez(tmp_path / "a.npz", w=np.array([1, NAN]))
+    code = """
+        import sys, nanguard
+        from nanguard import forks
+
+        class Watcher:
+            def find_spec(self, name, *_):
+                if not forks._importers:
+                    print(name)
+
+        sys.meta_path.insert(0, Watcher())
+        assert not nanguard.scan("a.npz").ok
+    """
+    assert run_python(code, cwd=tmp_path).stdout == ""
