@@ -11,8 +11,16 @@ from collections.abc import Callable, Iterator
 from .. import forks
 from .base import Adapter
 
-_FRAMEWORKS = ("numpy", "torch", "jax", "paddle", "pandas", "transformers", "dask")
-"""Each is the name of a framework's module, and of its adapter's module here."""
+_FRAMEWORKS = {
+    "numpy": "numpy",
+    "torch": "torch.adapter",
+    "jax": "jax.adapter",
+    "paddle": "paddle.adapter",
+    "pandas": "pandas",
+    "transformers": "transformers",
+    "dask": "dask",
+}
+"""The name of each framework's module, and of its adapter's module here."""
 
 _RANK_VARIABLES = [("RANK", "WORLD_SIZE"), ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM")]
 
@@ -26,7 +34,7 @@ def awake() -> Iterator[Adapter]:
 @functools.cache
 @forks.held_off()
 def _adapter(name: str) -> Adapter:
-    adapter: Adapter = importlib.import_module(f"{__name__}.{name}").ADAPTER
+    adapter: Adapter = importlib.import_module(f"{__name__}.{_FRAMEWORKS[name]}").ADAPTER
     return adapter
 
 
@@ -36,6 +44,11 @@ def _owner(cls: type) -> Adapter | None:
 
 adapter_for: Callable[[type], Adapter | None] = functools.lru_cache(maxsize=1024)(_owner)
 """The adapter of the framework that a class belongs to."""
+
+
+def name_of(adapter: Adapter) -> str:
+    """Its framework's. Incident dumps store it."""
+    return next(name for name in _FRAMEWORKS if sys.modules.get(name) and _adapter(name) is adapter)
 
 
 def is_tensor(value: object) -> bool:

@@ -80,7 +80,7 @@ class Encoder:
         self.arrays[name] = dispatch.on_host(view).as_array().astype(view.format.dtype, copy=False)
         return {
             "tensor": name,
-            "framework": type(adapter).__module__.rpartition(".")[2],
+            "framework": frameworks.name_of(adapter),
             "dtype": view.format.name,
             "shape": view.shape,
             "device": view.device,

@@ -14,7 +14,7 @@ import paddle
 from numpy.typing import NDArray
 from paddle.amp.grad_scaler import OptimizerState
 
-from ..frameworks.paddle import optimizer_parameters
+from ..frameworks.paddle.adapter import optimizer_parameters
 from . import hooks
 from .kit import Context, Kit, Settings, Undo
 from .scalers import Scaler

@@ -11,7 +11,7 @@ import torch
 from .. import distributed
 from ..checks import all_finite, scan
 from ..errors import warn
-from ..frameworks.torch import optimizer_parameters
+from ..frameworks.torch.adapter import optimizer_parameters
 from ..protocol import Stats
 from ..report import Report
 from ..report.summary import largest

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import torch
 
-from ..frameworks.torch import ADAPTER
+from ..frameworks.torch.adapter import ADAPTER
 from ..protocol import Verdict
 from ..report import storage
 from ..scaling.unscaling import unscale_, unscale_into_own

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import paddle
 
-from ..frameworks.paddle import optimizer_parameters
+from ..frameworks.paddle.adapter import optimizer_parameters
 from . import patches
 from .training import is_bad
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..errors import UnreadableError
-from ..frameworks import torch_memory
+from ..frameworks.torch import memory
 from . import opnames
 from .operands import Operand, Storage
 
@@ -142,9 +142,9 @@ def floats_in(value: Any) -> Iterator[Any]:
 def operand(tensor: Any, copy: Any = None) -> Operand | None:
     """A sparse or wrapped tensor stands as the dense one that holds its values."""
     try:
-        holder = torch_memory.holder(tensor)
-        view = torch_memory.plain(holder) or torch_memory.view(holder)
-        earlier = None if copy is None else torch_memory.view(torch_memory.holder(copy))
+        holder = memory.holder(tensor)
+        view = memory.plain(holder) or memory.view(holder)
+        earlier = None if copy is None else memory.view(memory.holder(copy))
         return Operand(view, storage_of(holder), copy=earlier)
     except UnreadableError:
         return None

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.optim import optimizer as optimizers
 
-from ..frameworks.torch import optimizer_parameters
+from ..frameworks.torch.adapter import optimizer_parameters
 from . import patches, places
 from .operands import Kinds
 from .training import is_bad

@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .. import registry
-from ..errors import UnreadableError
-from ..formats import Format, format_of
-from ..protocol import Buffer, Index, Reader
-from ..views import Composite, Piece, View, moved, pieces_of
-from . import dlpack
-from .base import Adapter, Destination, Node, Tracing, has_backend, unknown_dtype, via_host
+from ... import registry
+from ...errors import UnreadableError
+from ...formats import Format, format_of
+from ...protocol import Buffer, Index, Reader
+from ...views import Composite, Piece, View, moved, pieces_of
+from .. import dlpack
+from ..base import Adapter, Destination, Node, Tracing, has_backend, unknown_dtype, via_host
 
 _ALIGNMENT = 64  # JAX adopts host memory without a copy only if it is aligned to this.
 _WHOLE_BYTES = ("float8", "int8", "uint8", "bool")  # Narrower types are packed on a device.

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import paddle
 
-from .. import registry
-from ..errors import UnreadableError
-from ..formats import FORMATS, Format
-from ..protocol import Buffer, Reader
-from ..views import View, sparse
-from .base import (
+from ... import registry
+from ...errors import UnreadableError
+from ...formats import FORMATS, Format
+from ...protocol import Buffer, Reader
+from ...views import View, sparse
+from ..base import (
     Adapter,
     Destination,
     Member,

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..errors import UnreadableError
-from ..formats import FORMATS
-from ..protocol import Buffer
-from ..views import (
+from ...errors import UnreadableError
+from ...formats import FORMATS
+from ...protocol import Buffer
+from ...views import (
     Composite,
     Coordinates,
     Piece,
@@ -26,7 +26,7 @@ from ..views import (
     sparse,
     unpack,
 )
-from .base import has_backend, unknown_dtype, via_host
+from ..base import has_backend, unknown_dtype, via_host
 
 PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
 FORMAT_OF = {

@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from .. import registry
-from ..errors import UnreadableError
-from ..formats import Format
-from ..protocol import Buffer, Exchange, Reader
-from ..views import Shard, View
-from . import dlpack
-from . import torch_memory as memory
-from .base import Adapter, Destination, Member, gradient_members, has_backend, model_members
+from ... import registry
+from ...errors import UnreadableError
+from ...formats import Format
+from ...protocol import Buffer, Exchange, Reader
+from ...views import Shard, View
+from .. import dlpack
+from ..base import Adapter, Destination, Member, gradient_members, has_backend, model_members
+from . import memory
 
 _DTYPES = {fmt: dtype for dtype, fmt in memory.FORMAT_OF.items()}
 _LABELS = (torch.dtype, torch.device)  # As in the state_dict of a quantized model.
