@@ -15,6 +15,7 @@ from typing import Any
 from .checks import all_finite, check, scan
 from .errors import NonFiniteError
 from .frameworks import rank
+from .frameworks.lightning import compat
 from .guard.trainers import TrainerGuard
 from .report import error_message
 from .tracing import patches
@@ -26,7 +27,6 @@ _PACKAGES = [name for name in ("lightning.pytorch", "pytorch_lightning") if name
 _PACKAGES = _PACKAGES or [
     "lightning.pytorch" if importlib.util.find_spec("lightning") else "pytorch_lightning"
 ]
-_TOGGLED = "_param_requires_grad_state"
 _BASES: Any = [importlib.import_module(name).Callback for name in _PACKAGES]
 
 
@@ -63,15 +63,15 @@ def _step(trainer: Any, module: Any, batch: Any, *index: int) -> None:
     """The forward and backward passes of one batch, with nothing logged a second time."""
     with contextlib.ExitStack() as undo:
         patches.replace(undo, module, "log", _nothing)
-        for optimizer in trainer.strategy._lightning_optimizers:  # These count the global step.
-            patches.replace(undo, optimizer, "_on_before_step", _nothing)
-            patches.replace(undo, optimizer, "_on_after_step", _nothing)
+        for optimizer in compat.optimizers_of(trainer.strategy):
+            for name in compat.step_counters(optimizer):
+                patches.replace(undo, optimizer, name, _nothing)
         for metric in module.modules() if "torchmetrics" in sys.modules else ():
             if isinstance(metric, sys.modules["torchmetrics"].Metric):
-                for name in (*metric._defaults, "_update_count"):
+                for name in compat.state_names(metric):
                     undo.callback(setattr, metric, name, _copied(getattr(metric, name)))
         # The step that is waiting for this replay may have an optimizer toggled.
-        undo.callback(setattr, module, _TOGGLED, getattr(module, _TOGGLED, {}))
+        undo.callback(setattr, module, compat.TOGGLED, getattr(module, compat.TOGGLED, {}))
         output = trainer.strategy.training_step(batch, *index)
         loss = output.get("loss") if isinstance(output, Mapping) else output
         if module.automatic_optimization and loss is not None:

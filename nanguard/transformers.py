@@ -8,6 +8,8 @@ from typing import Any
 
 import transformers
 
+from .frameworks.transformers import compat
+from .guard import hooks
 from .guard.trainers import TrainerGuard
 from .tracing import patches, places
 
@@ -30,12 +32,13 @@ class NanGuardCallback(TrainerGuard, transformers.TrainerCallback):  # type: ign
             keeper.why_no_replay = "The step was not replayed, because no Trainer was found."
             return
         self._undo = undo = contextlib.ExitStack()
-        step, epoch = trainer.training_step, getattr(trainer, "_run_epoch", None)
-        patches.replace(
-            undo, trainer, "training_step", functools.partial(self._step, trainer, step)
-        )
-        if epoch is not None:  # No callback hears of an exception.
-            patches.replace(undo, trainer, "_run_epoch", functools.partial(self._epoch, epoch))
+        step = functools.partial(self._step, trainer, trainer.training_step)
+        patches.replace(undo, trainer, "training_step", step)
+        # No callback hears of an exception. Only some versions have a method around a whole epoch.
+        raisers = [(trainer, "training_step"), (trainer.accelerator, "clip_grad_norm_")]
+        raisers += [(optimizer, "step")]
+        for owner, name in [(trainer, compat.EPOCH)] if hasattr(trainer, compat.EPOCH) else raisers:
+            patches.replace(undo, owner, name, self._detaching(getattr(owner, name)))
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._undo is None:
@@ -58,12 +61,17 @@ class NanGuardCallback(TrainerGuard, transformers.TrainerCallback):  # type: ign
         self._begin(trainer.state.global_step, _without_model(step, model), inputs, *args)
         return step(model, inputs, *args)
 
-    def _epoch(self, epoch: Any, /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return epoch(*args, **kwargs)
-        except BaseException as error:
-            self._detach(error)
-            raise
+    def _detaching(self, method: Any) -> Any:
+        @functools.wraps(method)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return method(*args, **kwargs)
+            except BaseException as error:
+                if not hooks.is_replaying():
+                    self._detach(error)
+                raise
+
+        return wrapper
 
     def _detach(self, error: BaseException | None = None) -> None:
         self._stop(error)

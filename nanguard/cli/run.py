@@ -51,7 +51,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    running = Trace(None, {name: getattr(arguments, name) for name in (*_OPTIONS, "stop_at_first")})
+    options = {name: getattr(arguments, name) for name in (*_OPTIONS, "stop_at_first")}
+    # Not as a warning, which many scripts turn off.
+    running = Trace(None, options, lambda text: show([Line(f"nanguard: {text}")], sys.stderr))
     is_module = arguments.module is not None
     command = [*(arguments.module or ()), *arguments.script]
     command = command[1:] if command[:1] == ["--"] else command

@@ -17,7 +17,7 @@ _FRAMEWORKS = {
     "jax": "jax.adapter",
     "paddle": "paddle.adapter",
     "pandas": "pandas",
-    "transformers": "transformers",
+    "transformers": "transformers.adapter",
     "dask": "dask",
 }
 """The name of each framework's module, and of its adapter's module here."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .. import nest
@@ -141,7 +141,7 @@ class Call(hooks.Listener):
             error, (ValueError, RuntimeError, AssertionError, ArithmeticError)
         )
         if is_complaint and not (self.incident or self.keeper.inquiry.has_ranks()):
-            is_bad = self.has_bad_loss or (self.recording and scan(self.recording.tensors()).bad)
+            is_bad = self.has_bad_loss or self.bad_arguments()
             if (is_bad or _COMPLAINT.search(str(error))) and not self.undos:
                 trips.after_crash(self, error)
 
@@ -157,7 +157,7 @@ class Call(hooks.Listener):
         elif failed and keeper.action != "warn" and subject.bad_buffers(subject.slots()):
             self.buffers.restore()  # The program may catch its error, and carry on.
         for scaler in self.scalers.values() if failed and self.incident else ():
-            scaler.start_afresh()
+            scaler.abandon_step()
         # The gradients that were gathered for the next step are incomplete without this call's.
         is_gathering = self._is_unchecked and bool(self.optimizers) and not failed
         is_bad = keeper.is_spoiled or self.incident is not None
@@ -168,11 +168,27 @@ class Call(hooks.Listener):
     def has_stepped_all(self) -> bool:
         return not any(map(self._waits, self.optimizers))
 
-    def replay(self, stop: int | None, *, by_results: bool = False) -> Outcome:
+    def bad_arguments(self) -> Named:
+        given = self.recording.tensors() if self.recording else {}
+        constants = self.streak.constants.arguments
+        bad = (n for n, s in scan(given).bad.items() if s.num_nan or n not in constants)
+        return {name: given[name] for name in bad}
+
+    def replay(self, stop: int | None, results: Container[str] | None = None) -> Outcome:
+        """``results`` names those that were bad, for a call that is judged by them."""
         assert self.recording is not None
+
+        def pick(result: Any) -> Named:
+            bad = self.subject.bad_results(result)
+            return {name: value for name, value in bad.items() if name in (results or ())}
+
         again = Replay(self.subject, self.step, stop)
-        results = self.subject.bad_results if by_results else None
-        return again.run(self.recording, self.buffers, list(self.scalers.values()), results)
+        return again.run(
+            self.recording,
+            self.buffers,
+            list(self.scalers.values()),
+            None if results is None else pick,
+        )
 
     def _waits(self, optimizer: Any) -> bool:
         return not any(each is optimizer for each in self._stepped)
@@ -193,11 +209,21 @@ class Call(hooks.Listener):
         return not self.subject.are_finite([p.grad for p in self.subject.parameters(optimizers)])
 
     def _bad_results(self, result: Any) -> Named:
-        keeper, bad = self.keeper, self.subject.bad_results(result)
-        if bad and self.recording and keeper.replays and not keeper.inquiry.has_ranks():
-            again = lambda: self.replay(None, by_results=True)  # noqa: E731
-            return {} if excuse(bad, self.recording, again, keeper.excused) else bad
-        return bad
+        keeper, recording, constants = self.keeper, self.recording, self.streak.constants
+        bad = self.subject.bad_results(result, constants.results)
+        if recording is None:
+            return bad
+        may_replay = keeper.replays and not keeper.inquiry.has_ranks()
+
+        def is_computed(named: Named) -> bool:
+            if not may_replay or recording.obstacle():
+                return False
+            outcome = self.replay(None, named)
+            return outcome.finding is not None and not outcome.is_deliberate
+
+        bad = constants.removed_from(bad, result, recording.originals, is_computed)
+        again = lambda: self.replay(None, bad)  # noqa: E731
+        return {} if bad and may_replay and excuse(bad, recording, again, keeper.excused) else bad
 
     def _measure_gradients(self, optimizers: Sequence[Any]) -> None:
         if self.gradient_sizes is not None:
@@ -223,7 +249,9 @@ class Call(hooks.Listener):
             self.is_dropped = self.keeper.action != "warn"
             try:
                 bad = {**buffers, **tensors()}
-                trips.before_update(self, bad, lambda: self.replay(stop, by_results=by_results))
+                trips.before_update(
+                    self, bad, lambda: self.replay(stop, bad if by_results else None)
+                )
             finally:
                 if self.is_dropped:  # For the rest of the call, which may average them into a copy.
                     self.buffers.restore()

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,9 @@ from .. import distributed
 from ..errors import NonFiniteError
 from ..scaling.rule import require_count
 from ..tracing import patches
-from . import hooks, layers
+from . import constants, hooks, layers
 from .call import Call
+from .constants import StateConstants
 from .inquiry import Inquiry
 from .recording import Recording
 from .scalers import Scaler
@@ -58,6 +59,7 @@ class Streak:
     takes_steps: bool = False
     last_result: Any = None
     """Of a step that returns its state."""
+    constants: StateConstants = field(default_factory=StateConstants)
 
 
 class Keeper:
@@ -89,6 +91,7 @@ class Keeper:
         kit = subject.kit
         self._gates = [hooks.Gate(kit, o, self._listener) for o in subject.optimizers if kit]
         self._listening = [kit.ears.find_scalers()] if kit and self._gates else []
+        constants.note(subject.constants(), "when the guard was made")
 
     def begin(
         self,
@@ -100,9 +103,11 @@ class Keeper:
     ) -> Call:
         """``function`` can run the call again. Whatever happens, ``end`` must follow."""
         subject, recording = self.subject, None
-        subject.require_support()
+        subject.begin_step()
         if function is not None and (self.replays or self._settings.dump_dir or not subject.kit):
             recording = Recording(subject, function, args, kwargs, copy_all=self._copies_all)
+            if subject.kit is None:
+                streak.constants.begin(recording.originals)
         call = Call(self, step, streak, recording)
         self.is_spoiled &= not self.has_stepped_outside
         self.has_stepped_outside = False

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-import operator
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -20,6 +19,8 @@ if TYPE_CHECKING:
 
 F = TypeVar("F", bound=Callable[..., Any])
 Undo = Callable[[], None]
+Members = Callable[[Any], Mapping[str, Any]]
+"""A module's own, by name."""
 Context = Callable[[], AbstractContextManager[Any]]
 
 NAMES = ("torch", "paddle")
@@ -41,8 +42,13 @@ class Kit(ABC):
     optimizer: type
     scaler: type
     scaler_adapter: type[Scaler]
-    children: str
-    """The attribute of a module that holds its submodules."""
+    children_of: Members
+    parameters_of: Members
+    buffers_of: Members
+    statistics: tuple[str, ...]
+    """The names of BatchNorm's running statistics."""
+    wrapped_child = ""
+    """The name of a submodule that only stands for its parent, and is left out of paths."""
     steps: tuple[str, ...]
     """An optimizer's methods that update the weights."""
     clears: tuple[str, ...]
@@ -60,18 +66,19 @@ class Kit(ABC):
             if module is not None and id(module) not in seen:
                 seen.add(id(module))
                 yield path, module
-                if children := getattr(module, self.children):
+                if children := self.children_of(module):
                     waiting += [
-                        (path if key == "_orig_mod" else f"{path}.{key}" if path else key, child)
+                        (
+                            path if key == self.wrapped_child else f"{path}.{key}" if path else key,
+                            child,
+                        )
                         for key, child in reversed(list(children.items()))
                     ]
 
-    may_have_buffers: Callable[[Any], object] = operator.attrgetter("_buffers")
+    may_have_buffers: Callable[[Any], object]
 
-    def buffers(self, module: Any) -> list[tuple[Any, str, Any]]:
-        """The mapping that holds each, its key in that, and the tensor."""
-        held = module._buffers
-        return [(held, key, x) for key, x in held.items() if self.has_values(x)]
+    def buffers(self, module: Any) -> list[tuple[str, Any]]:
+        return [(key, x) for key, x in self.buffers_of(module).items() if self.has_values(x)]
 
     @abstractmethod
     def bare(self, model: Any) -> Any:

@@ -14,13 +14,14 @@ import paddle
 from numpy.typing import NDArray
 from paddle.amp.grad_scaler import OptimizerState
 
+from ..frameworks.paddle import compat
 from ..frameworks.paddle.adapter import optimizer_parameters
+from ..frameworks.private import always
 from . import hooks
 from .kit import Context, Kit, Settings, Undo
-from .scalers import Scaler
+from .scalers import Scaler, or_else
 
-_STATISTICS = ("_mean", "_variance", "weight_u", "weight_v")  # Paddle keeps them as parameters.
-_DIVISORS = ("moment2", "mean_square", "moment", "inf_norm", "_avg_squared_grad")
+_NOT_LEARNED = (*compat.STATISTICS, "weight_u", "weight_v")  # Paddle keeps them as parameters.
 
 
 class PaddleScaler(Scaler):
@@ -28,44 +29,51 @@ class PaddleScaler(Scaler):
         return bool(self.scaler.is_enable())
 
     def scale(self) -> float:
-        return float(self.scaler._scale)
+        return compat.loss_scale(self.scaler)
 
     def is_at_floor(self) -> bool:
-        return self.scale() < 1 or not self.scaler._use_dynamic_loss_scaling
+        return self.scale() < 1 or not self.scaler.is_use_dynamic_loss_scaling()
 
+    @or_else(always(True))
     def will_skip(self, optimizer: Any) -> bool:
-        stage = self.scaler._optimizer_states[id(optimizer)]["state"]
-        return stage is OptimizerState.INIT or bool(self.scaler._found_inf)
+        stage = compat.scaler_states(self.scaler)[id(optimizer)]["state"]
+        return stage is OptimizerState.INIT or bool(compat.scaler_found_inf(self.scaler))
 
+    @or_else(Scaler.let_it_look)
     def forgo(self, optimizer: Any, *, backs_off: bool) -> None:
-        self.scaler._cache_found_inf = backs_off
+        compat.set_scaler_verdict(self.scaler, backs_off)
         self.start_afresh()
 
     def start_afresh(self) -> None:
-        self.scaler._optimizer_states = copy.copy(self.scaler._optimizer_states)
-        self.scaler._optimizer_states.clear()
+        states = copy.copy(compat.scaler_states(self.scaler))
+        states.clear()
+        compat.set_scaler_states(self.scaler, states)
 
 
 class PaddleKit(Kit):
-    name, children = "paddle", "_sub_layers"
+    name, statistics = "paddle", compat.STATISTICS
+    children_of = staticmethod(compat.children_of)
+    parameters_of = staticmethod(compat.parameters_of)
+    buffers_of = staticmethod(compat.buffers_of)
     tensor, model, optimizer = paddle.Tensor, paddle.nn.Layer, paddle.optimizer.Optimizer
     scaler, scaler_adapter = paddle.amp.AmpScaler, PaddleScaler
     steps, clears, model_clears = ("step", "minimize"), ("clear_grad",), "clear_gradients"
 
-    may_have_buffers = staticmethod(lambda module: module._buffers or module._parameters)
+    may_have_buffers = staticmethod(lambda x: compat.buffers_of(x) or compat.parameters_of(x))
 
-    def buffers(self, module: Any) -> list[tuple[Any, str, Any]]:
-        held = module._parameters
-        statistics = [(held, key, held.get(key)) for key in _STATISTICS if key in held]
-        own = [each for each in statistics if self.has_values(each[2]) and each[2].stop_gradient]
+    def buffers(self, module: Any) -> list[tuple[str, Any]]:
+        held = compat.parameters_of(module)
+        statistics = [(key, held[key]) for key in _NOT_LEARNED if key in held]
+        own = [(key, x) for key, x in statistics if self.has_values(x) and x.stop_gradient]
         return [*super().buffers(module), *own]
 
     def bare(self, model: Any) -> Any:
-        return model._layers if isinstance(model, paddle.DataParallel) else model
+        return next(model.children()) if isinstance(model, paddle.DataParallel) else model
 
     def bundle(self, models: Mapping[str, Any]) -> Any:
         bundle = paddle.nn.Layer()
-        bundle._sub_layers.update(models)
+        for name, model in models.items():
+            bundle.add_sublayer(name, model)
         return bundle
 
     def on_output(self, module: Any, hook: Callable[[Any], None]) -> Undo:
@@ -80,7 +88,7 @@ class PaddleKit(Kit):
         module.train() if training else module.eval()
 
     def has_values(self, tensor: Any) -> bool:
-        return tensor is not None and bool(tensor._is_initialized())
+        return tensor is not None and bool(compat.is_initialized(tensor))
 
     def nbytes(self, tensor: Any) -> int:
         return int(tensor.size * tensor.element_size())
@@ -94,7 +102,7 @@ class PaddleKit(Kit):
         return result
 
     def write(self, tensor: Any, values: Any) -> None:
-        tensor.get_tensor()._copy_from(values.get_tensor(), tensor.place)
+        compat.write(tensor, values)
 
     def from_numpy(self, values: NDArray[Any], device: str) -> Any:
         if values.dtype.name == "bfloat16":  # Paddle takes uint16 to mean that.
@@ -105,17 +113,20 @@ class PaddleKit(Kit):
         return [parameter for _, parameter in optimizer_parameters(optimizer)]
 
     def divisors(self, optimizer: Any) -> list[Any]:
-        return [t for key in _DIVISORS for t in optimizer._accumulators.get(key, {}).values()]
+        state = compat.accumulators_of(optimizer)
+        return [tensor for key in compat.DIVISORS for tensor in state.get(key, {}).values()]
 
     def settings(self, optimizer: Any, parameter: Any) -> Settings:
-        name = optimizer._master_weights.get(parameter.name, parameter).name
-        state = {key: own[name] for key, own in optimizer._accumulators.items() if name in own}
-        epsilon = getattr(optimizer, "_epsilon", None)
+        name = compat.masters_of(optimizer).get(parameter.name, parameter).name
+        state = {
+            key: own[name] for key, own in compat.accumulators_of(optimizer).items() if name in own
+        }
+        epsilon = compat.epsilon_of(optimizer)
         return Settings(optimizer.get_lr(), epsilon if isinstance(epsilon, float) else None, state)
 
     def save(self, optimizer: Any) -> Undo:
-        state = {key: dict(own) for key, own in optimizer._accumulators.items()}
-        masters, made = dict(optimizer._master_weights), set(optimizer._already_create_accumulator)
+        state = {key: dict(own) for key, own in compat.accumulators_of(optimizer).items()}
+        masters, made = dict(compat.masters_of(optimizer)), set(compat.names_with_state(optimizer))
         tensors = [*self.parameters(optimizer), *masters.values()]
         tensors += [tensor for own in state.values() for tensor in own.values()]
         copies = [(tensor, self.copy(tensor)) for tensor in tensors]
@@ -123,9 +134,13 @@ class PaddleKit(Kit):
         def undo() -> None:
             for tensor, values in copies:
                 self.write(tensor, values)
-            optimizer._accumulators.clear()
-            optimizer._accumulators.update(state)
-            optimizer._master_weights, optimizer._already_create_accumulator = masters, made
+            for held_by, earlier in (
+                (compat.accumulators_of, state),
+                (compat.masters_of, masters),
+                (compat.names_with_state, made),
+            ):
+                held_by(optimizer).clear()
+                held_by(optimizer).update(earlier)
 
         return undo
 
@@ -169,15 +184,15 @@ class PaddleKit(Kit):
 
     def set_random_state(self, state: Any) -> None:
         for device in {"cpu", paddle.get_device().partition(":")[0]} & state.keys():
-            paddle.set_rng_state([_generator_state(*each) for each in state[device]], device)
+            cls = type(paddle.get_rng_state(device)[0])
+            paddle.set_rng_state([_generator_state(cls, *each) for each in state[device]], device)
 
 
 def _packed(device: int, seed: int, offset: int, engine: list[int]) -> tuple[int, int, int, str]:
     return device, seed, offset, bytes(engine).decode()
 
 
-def _generator_state(device: int, seed: int, offset: int, engine: str) -> Any:
-    cls = paddle.base.libpaddle.GeneratorState
+def _generator_state(cls: Any, device: int, seed: int, offset: int, engine: str) -> Any:
     state = cls.__new__(cls)
     state.__setstate__((device, seed, offset, list(engine.encode())))
     return state

@@ -27,13 +27,13 @@ class Buffers:
     def __init__(self, subject: Subject) -> None:
         self._kit, self._slots = subject.kit, subject.slots()
         self.copies = [
-            Slot(s.holder, s.key, self._kit.copy(s.tensor)) for s in self._slots if self._kit
+            Slot(s.module, s.key, self._kit.copy(s.tensor)) for s in self._slots if self._kit
         ]
 
     def restore(self) -> None:
         for slot, saved in zip(self._slots, self.copies, strict=True):
-            if slot.holder[slot.key] is not slot.tensor:
-                slot.holder[slot.key] = slot.tensor
+            if getattr(slot.module, slot.key, None) is not slot.tensor:
+                setattr(slot.module, slot.key, slot.tensor)
             if self._kit:
                 self._kit.write(slot.tensor, saved.tensor)
 
@@ -80,10 +80,17 @@ class Recording:
 
     def named(self) -> Named:
         """The arguments, by the names of the function's parameters."""
+        return self._by_name(self.args, self.kwargs)
+
+    def originals(self) -> Named:
+        """As ``named``, but the very objects that were given."""
+        return self._by_name(*self.given)
+
+    def _by_name(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Named:
         try:
-            return dict(inspect.signature(self.function).bind(*self.args, **self.kwargs).arguments)
+            return dict(inspect.signature(self.function).bind(*args, **kwargs).arguments)
         except (TypeError, ValueError):
-            return {"args": self.args, **self.kwargs}
+            return {"args": args, **kwargs}
 
     def tensors(self) -> Named:
         return {

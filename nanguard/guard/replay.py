@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from .. import nest
 from ..checks import scan
 from ..errors import printable, quoted
+from ..frameworks.private import Unsupported
 from ..report.finding import Finding
 from ..tracing import places
 from ..tracing.training import is_bad
@@ -57,6 +58,21 @@ class Replay(hooks.Listener):
         results: Callable[[Any], Named] | None = None,
     ) -> Outcome:
         """Leaves all as it was. ``results`` picks the bad values from what the call returns."""
+        try:
+            outcome = self._run(recording, buffers, scalers, results)
+        except Unsupported as error:
+            return Outcome(None, f"The step was not replayed: {error}.")
+        if outcome.finding is None and (summary := self._session.gaps.summary()):
+            return Outcome(None, f"The replay found no culprit, but {summary}.")
+        return outcome
+
+    def _run(
+        self,
+        recording: Recording,
+        buffers: Buffers,
+        scalers: Sequence[Scaler],
+        results: Callable[[Any], Named] | None,
+    ) -> Outcome:
         from ..tracing.attach import attached
 
         subject, session = self._subject, self._session
@@ -84,6 +100,8 @@ class Replay(hooks.Listener):
                 self._assess_training(self.optimizers, "reached {}", at_end=True)
             except _Arrived:
                 pass
+            except Unsupported:
+                raise
             except Exception as error:
                 self._harm = self._harm or session.crashes.harm_behind(error)
                 if self._harm is None:

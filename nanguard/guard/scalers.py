@@ -3,9 +3,31 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
+
+from ..frameworks.private import Unsupported, warn_once
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def or_else(fallback: Callable[..., Any]) -> Callable[[F], F]:
+    """For a method that reads a scaler's private state, which may not be there."""
+
+    def decorate(method: F) -> F:
+        @functools.wraps(method)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return method(*args, **kwargs)
+            except Unsupported as error:
+                warn_once(str(error))
+                return fallback(*args, **kwargs)
+
+        return cast(F, wrapper)
+
+    return decorate
 
 
 class Scaler(ABC):
@@ -33,6 +55,20 @@ class Scaler(ABC):
     @abstractmethod
     def start_afresh(self) -> None:
         """Forgets the present step. It assigns attributes, and changes none in place."""
+
+    def let_it_look(self, optimizer: Any, *, backs_off: bool) -> None:
+        """``forgo`` by public means. The scaler backs off if it finds bad gradients."""
+        with contextlib.suppress(RuntimeError):  # It has looked already.
+            self.scaler.unscale_(optimizer)
+
+    def let_it_update(self) -> None:
+        """``start_afresh`` by public means, which count as a step."""
+        with contextlib.suppress(AssertionError):  # It has nothing to forget.
+            self.scaler.update()
+
+    @or_else(let_it_update)
+    def abandon_step(self) -> None:
+        self.start_afresh()
 
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .. import deliberate, nest
@@ -24,15 +24,15 @@ _VALUES = operator.methodcaller("values")
 
 
 class Slot(NamedTuple):
-    """A buffer, and where its module keeps it."""
+    """A buffer, with its module and its name there."""
 
-    holder: Any
+    module: Any
     key: str
     tensor: Any
 
     def identity(self) -> Hashable:
         """Moving a model to another device replaces its buffers."""
-        return id(self.holder), self.key
+        return id(self.module), self.key
 
 
 class Subject:
@@ -52,20 +52,37 @@ class Subject:
             self.optimizers = list({id(o): o for o in map(kit.inner, given)}.values())
         self._given = list(models.values())
         self._modules: list[Any] = []
-        self._families: list[Any] = []
         self._children: list[Any] | None = None
         self._has_warned = False
         self._at_start: dict[Hashable, Tally] = {}
         """The figures of the tensors that were not finite when the guard was made."""
-        tensors = [(id(p), p) for p in self.all_parameters()]
-        for key, tensor in [*tensors, *((slot.identity(), slot.tensor) for slot in self.slots())]:
+        buffers = [(s.identity(), s.tensor) for s in self.slots() if not self._is_statistic(s)]
+        for key, tensor in [*((id(p), p) for p in self.all_parameters()), *buffers]:
             if (tally := bad_tally(tensor)) is not None:
                 self._at_start[key] = tally
+        self._allowed = dict(self._at_start)
+        """How much that is not finite each of those may hold in this step."""
+        self._unset = {key for key, _ in buffers if self._at_start.get(key, Tally()).nan}
+        for key in self._allowed.keys() - self._unset:
+            self._allowed[key] = self._allowed[key]._replace(nan=0)  # No weight is NaN on purpose.
 
-    def require_support(self) -> None:
+    def constants(self) -> list[str]:
+        """The buffers that were not finite at the start, other than those plainly meant to be."""
+        known = [(s, self._at_start.get(s.identity())) for s in self.slots()]
+        odd = [s for s, t in known if t and not deliberate.excuse(s.key, (), t, Role.BUFFER)]
+        return list(self._named(odd))
+
+    def begin_step(self) -> None:
         if self.kit and self.optimizers:
             for model in self._given:
                 self.kit.require_support(model)
+        # Once a buffer has been set, a step that makes it NaN is at fault. Between steps, the
+        # program may unset it again.
+        for slot in self.slots() if self._unset else ():
+            if (key := slot.identity()) in self._unset:
+                now = (bad_tally(slot.tensor) or Tally()).nan
+                start = self._at_start[key]
+                self._allowed[key] = start._replace(nan=min(now, start.nan))
 
     def adapt(self, scaler: Any) -> list[Scaler]:
         if scaler is None:
@@ -86,19 +103,34 @@ class Subject:
         """It is run at each step, so the model is walked again only if its modules have changed."""
         if (kit := self.kit) is None:
             return []
-        children = list(itertools.chain.from_iterable(map(_VALUES, self._families)))
-        if children != self._children:
+        if self._submodules(kit) != self._children:
             self._modules = [module for _, module in self.modules()]
-            self._families = [getattr(module, kit.children) for module in self._modules]
-            self._children = list(itertools.chain.from_iterable(map(_VALUES, self._families)))
+            self._children = self._submodules(kit)
         holders = filter(kit.may_have_buffers, self._modules)
-        return [Slot(*each) for module in holders for each in kit.buffers(module)]
+        return [Slot(module, *each) for module in holders for each in kit.buffers(module)]
+
+    def _submodules(self, kit: Kit) -> list[Any]:
+        families = map(kit.children_of, self._modules)
+        return list(itertools.chain.from_iterable(map(_VALUES, families)))
+
+    def _own_parameters(self, module: Any) -> Mapping[str, Any]:
+        return self.kit.parameters_of(module) if self.kit else {}
+
+    def _is_statistic(self, slot: Slot) -> bool:
+        """BatchNorm's are never NaN or Inf on purpose."""
+        if self.kit is None or slot.key not in self.kit.statistics:
+            return False
+        return dict(self.kit.buffers(slot.module)).keys() >= set(self.kit.statistics)
+
+    def _named(self, slots: Sequence[Slot]) -> Named:
+        paths = {id(module): path for path, module in self.modules()} if slots else {}
+        return {nest.join(paths.get(id(s.module), ""), s.key): s.tensor for s in slots}
 
     def parameters(self, optimizers: Sequence[Any]) -> list[Any]:
         return [p for each in optimizers for p in self.kit.parameters(each)] if self.kit else []
 
     def all_parameters(self) -> list[Any]:
-        own = [p for _, module in self.modules() for p in module._parameters.values()]
+        own = [p for _, module in self.modules() for p in self._own_parameters(module).values()]
         unique = {id(p): p for p in (*own, *self.parameters(self.optimizers))}
         for slot in self.slots():
             unique.pop(id(slot.tensor), None)
@@ -108,7 +140,7 @@ class Subject:
         """Of the parameters, by ``id``."""
         names: dict[int, str] = {}
         for path, module in self.modules():
-            for key, parameter in module._parameters.items():
+            for key, parameter in self._own_parameters(module).items():
                 names.setdefault(id(parameter), nest.join(path, key))
         for number, parameter in enumerate(self.parameters(self.optimizers)):
             names.setdefault(id(parameter), f"parameter {number}")
@@ -130,9 +162,7 @@ class Subject:
         if self.are_finite([s.tensor for s in slots if s.identity() not in known]):
             slots = [slot for slot in slots if slot.identity() in known]
         bad = [s for s in slots if self._is_worse(s.identity(), s.tensor, s.key, Role.BUFFER)]
-        modules = self.modules() if bad else ()
-        paths = {id(held): path for path, m in modules for held in (m._buffers, m._parameters)}
-        return {nest.join(paths.get(id(s.holder), ""), s.key): s.tensor for s in bad}
+        return self._named(bad)
 
     def bad_parameters(self, parameters: Sequence[Any]) -> list[Any]:
         known = self._at_start
@@ -149,15 +179,18 @@ class Subject:
         """When the guard was made."""
         return bool(self._at_start.get(id(parameter), Tally()).nan)
 
-    def bad_results(self, result: Any) -> Named:
-        """Among a function's results. A deliberate Inf, such as a mask, is not bad."""
-        leaves = list(nest.walk([result], enter_iterators=False))
+    def bad_results(self, result: Any, expected: Container[str] = ()) -> Named:
+        """Among a function's results. A deliberate Inf, such as a mask, is not bad.
+
+        The ``expected`` ones are looked at apart, so that one call still settles all the others.
+        """
+        leaves = list(nest.walk({"result": result}, enter_iterators=False))
         if not leaves:
             self._warn("the function returned no tensors, so there is nothing to check")
-        if self.are_finite([leaf.value for leaf in leaves]):
-            return {}
+        if self.are_finite([leaf.value for leaf in leaves if leaf.name not in expected]):
+            leaves = [leaf for leaf in leaves if leaf.name in expected]
         return {
-            nest.join("result", leaf.name.partition(".")[2]): leaf.value
+            leaf.name: leaf.value
             for leaf in leaves
             if self._is_worse(None, leaf.value, leaf.name, Role.BUFFER)
         }
@@ -169,8 +202,12 @@ class Subject:
     def _is_worse(self, key: Hashable, tensor: Any, name: str, role: Role) -> bool:
         if (tally := bad_tally(tensor)) is None:
             return False
-        start = self._at_start.get(key, Tally())
-        if not tally.nan and tally.pos_inf <= start.pos_inf and tally.neg_inf <= start.neg_inf:
+        most = self._allowed.get(key, Tally())
+        if (
+            tally.nan <= most.nan
+            and tally.pos_inf <= most.pos_inf
+            and tally.neg_inf <= most.neg_inf
+        ):
             return False
         return deliberate.excuse(name, (), tally, role) is None
 

@@ -17,12 +17,15 @@ from numpy.typing import NDArray
 from torch.optim import optimizer as optimizers
 
 from ..checks import scan
+from ..frameworks.private import always
+from ..frameworks.torch import compat
+from ..frameworks.transformers import compat as accelerate_compat
 from ..report.summary import largest
 from ..torch import MasterWeights
 from ..tracing.training import is_bad
 from . import hooks
 from .kit import Context, F, Kit, Settings, Undo
-from .scalers import Scaler
+from .scalers import Scaler, or_else
 
 _STAGES = torch.amp.grad_scaler.OptState
 _DIVIDES = re.compile("Div|Reciprocal|NllLoss|LinalgVectorNorm|Std")
@@ -41,38 +44,47 @@ class TorchScaler(Scaler):
         scale, least = self.scale(), getattr(self.scaler, "_min_scale", 0)
         return bool(scale < 1 or scale * self.scaler.get_backoff_factor() < least)
 
+    @or_else(always(True))
     def will_skip(self, optimizer: Any) -> bool:
-        state = self.scaler._per_optimizer_states[id(optimizer)]
+        state = compat.scaler_states(self.scaler)[id(optimizer)]
         return state["stage"] is _STAGES.READY or any(state["found_inf_per_device"].values())
 
+    @or_else(Scaler.let_it_look)
     def forgo(self, optimizer: Any, *, backs_off: bool) -> None:
-        state, scale = self.scaler._per_optimizer_states[id(optimizer)], self.scaler._scale
+        state, scale = (
+            compat.scaler_states(self.scaler)[id(optimizer)],
+            compat.scale_of(self.scaler),
+        )
         if scale is not None:
             state["found_inf_per_device"] = {scale.device: scale.new_full((), float(backs_off))}
         state["stage"] = _STAGES.STEPPED
 
     def start_afresh(self) -> None:
-        self.scaler._per_optimizer_states = copy.copy(self.scaler._per_optimizer_states)
-        self.scaler._per_optimizer_states.clear()
+        states = copy.copy(compat.scaler_states(self.scaler))
+        states.clear()
+        compat.set_scaler_states(self.scaler, states)
 
 
 class TorchKit(Kit):
-    name, children = "torch", "_modules"
+    name, wrapped_child = "torch", compat.COMPILED_CHILD
+    children_of = staticmethod(compat.children_of)
+    parameters_of = staticmethod(compat.parameters_of)
+    buffers_of = may_have_buffers = staticmethod(compat.buffers_of)
+    statistics = "running_mean", "running_var"
     tensor, model, optimizer = torch.Tensor, torch.nn.Module, torch.optim.Optimizer
     scaler, scaler_adapter = torch.amp.GradScaler, TorchScaler
     steps, clears, model_clears = ("step",), ("zero_grad",), "zero_grad"
 
-    is_compiling = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", object)
+    is_compiling = compat.compiler_callback
 
     def bare(self, model: Any) -> Any:
         if isinstance(model, (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)):
             return self.bare(model.module)
-        return self.bare(model._orig_mod) if "_orig_mod" in model._modules else model
+        inner = compat.children_of(model).get(self.wrapped_child)
+        return model if inner is None else self.bare(inner)
 
     def bundle(self, models: Mapping[str, Any]) -> Any:
-        bundle = torch.nn.Module()
-        bundle._modules.update(models)
-        return bundle
+        return compat.bundle(models)
 
     def on_output(self, module: Any, hook: Callable[[Any], None]) -> Undo:
         def heard(_: Any, __: Any, output: Any) -> None:
@@ -85,17 +97,14 @@ class TorchKit(Kit):
         return remove
 
     def require_support(self, model: Any) -> None:
-        if getattr(vars(model).get("_join_config"), "enable", False):
+        if compat.is_joined(model):
             raise RuntimeError(
                 "a Guard cannot be used under Join: a rank that has run out of batches would "
                 "take no part in its checks. Give each rank the same number of batches"
             )
 
     def is_compiled(self, model: Any) -> bool:
-        return any(
-            "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl")
-            for _, module in self.modules(model)
-        )
+        return any(compat.is_compiled(module) for _, module in self.modules(model))
 
     def set_training(self, module: Any, training: bool) -> None:
         module.train(training)
@@ -107,7 +116,7 @@ class TorchKit(Kit):
         return int(tensor.numel() * tensor.element_size())
 
     def version(self, tensor: Any) -> int:
-        return 0 if tensor.is_inference() else int(tensor._version)
+        return 0 if tensor.is_inference() else int(compat.version_of(tensor))
 
     def copy(self, tensor: Any) -> Any:
         return tensor.detach().clone().requires_grad_() if tensor.requires_grad else tensor.clone()
@@ -193,8 +202,10 @@ class TorchKit(Kit):
                 undo.enter_context(optimizers.register_optimizer_step_pre_hook(hold_back))
                 # These count calls, and may lie before the point that the replay stops at.
                 hooks.hold_still(undo, torch.optim.lr_scheduler.LRScheduler, "step")
-                if accelerate := sys.modules.get("accelerate"):
-                    hooks.hold_still(undo, accelerate.Accelerator, "_do_sync")
+                if (
+                    accelerate := sys.modules.get("accelerate")
+                ) and accelerate.state.is_initialized():
+                    hooks.hold_still(undo, accelerate.Accelerator, accelerate_compat.counter())
                 yield
         finally:
             for parameter, gradient in gradients.values():
@@ -216,16 +227,19 @@ class TorchKit(Kit):
         return _PreHook(optimizer, before)
 
     def dropped(self, optimizer: Any) -> None:
-        optimizer._opt_called = True  # Or a scheduler warns that it was called first.
+        compat.note_step(optimizer)
 
     def fingerprint(self, loss: Any) -> Hashable:
         """The graph's nodes, and what is amiss in the tensors that they have saved."""
+        if not compat.shows_saved_tensors:
+            return None
         waiting, seen, found = [loss.grad_fn], {None}, []
         while waiting:
             if (node := waiting.pop()) not in seen:
                 seen.add(node)
                 waiting += [following for following, _ in node.next_functions]
-                found.append((node.name(), *(_amiss(node.name(), x) for x in _saved_by(node))))
+                saved = compat.saved_tensors(node)
+                found.append((node.name(), *(_amiss(node.name(), each) for each in saved)))
         # A compiled function is one node, whatever went wrong inside it.
         return None if any("Compiled" in str(each[0]) for each in found) else hash(tuple(found))
 
@@ -271,16 +285,6 @@ def _drop(parameter: Any) -> None:
     parameter.grad = None
 
 
-def _saved_by(node: Any) -> Iterator[Any]:
-    for name in dir(node):
-        if name.startswith("_raw_saved_"):
-            with contextlib.suppress(RuntimeError, AttributeError):  # Freed by a backward pass.
-                saved = getattr(node, name)
-                for each in saved if isinstance(saved, tuple) else [saved]:
-                    if each.unpack_hook is None:  # Unpacking a checkpoint would run the model.
-                        yield each.data
-
-
 def _amiss(node: str, tensor: Any) -> Hashable:
     """A sum of losses saves nothing, so each term must show by itself whether it is the bad one."""
     if tensor is None or not _HAS_A_DOMAIN.match(node):
@@ -293,20 +297,14 @@ def _amiss(node: str, tensor: Any) -> Hashable:
     )
 
 
-@functools.cache
-def _accelerator() -> str | None:
-    device = torch.accelerator.current_accelerator()
-    return None if device is None else str(device.type)
-
-
 def _started_accelerator() -> Any:
     """Asking for a GPU's random state would otherwise start it."""
-    module = _accelerator() and sys.modules.get(f"torch.{_accelerator()}")
+    module = compat.accelerator() and sys.modules.get(f"torch.{compat.accelerator()}")
     return module if module and getattr(module, "is_initialized", lambda: True)() else None
 
 
 def _modes() -> tuple[bool, list[tuple[str, bool, Any]]]:
-    devices = filter(None, ("cpu", _accelerator()))
+    devices = filter(None, ("cpu", compat.accelerator()))
     casts = [(d, torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in devices]
     return torch.is_grad_enabled(), casts
 
@@ -327,7 +325,7 @@ def _in_modes(
 
 
 def _backward(backward: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
-    if torch._C._current_graph_task_id() == -1:  # Reentrant checkpointing has passes of its own.
+    if compat.running_pass() == -1:  # Reentrant checkpointing has passes of its own.
         given = tensors if isinstance(tensors, (list, tuple)) else [tensors]
         hooks.backward([x for x in given if isinstance(x, torch.Tensor) and x.numel() == 1])
     return backward(tensors, *args, **kwargs)

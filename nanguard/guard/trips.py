@@ -70,8 +70,7 @@ def after_crash(call: Call, error: Exception) -> None:
 
 def _evidence(call: Call, tensors: Named) -> Evidence:
     kit, recording, fingerprint = call.subject.kit, call.recording, call.fingerprint
-    given = recording.tensors() if recording else {}
-    given = {name: given[name] for name in scan(given).bad}
+    given = call.bad_arguments()
     report = scan({**given, **({"loss": call.loss} if call.has_bad_loss else {}), **tensors})
     if kit and not call.has_bad_loss and isinstance(call.loss, kit.tensor):
         fingerprint = kit.fingerprint(call.loss)

@@ -11,6 +11,8 @@ import torch
 from .. import distributed
 from ..checks import all_finite, scan
 from ..errors import warn
+from ..frameworks.private import require
+from ..frameworks.torch import compat
 from ..frameworks.torch.adapter import optimizer_parameters
 from ..protocol import Stats
 from ..report import Report
@@ -47,6 +49,8 @@ class GradScaler(torch.amp.GradScaler):  # type: ignore[misc]
         )
         require_number("min_scale", min_scale, SMALLEST_SCALE, LARGEST_SCALE)
         if self.is_enabled():
+            require(compat.unscale_hook)
+            compat.scale_of(self)  # It raises now, if it is going to.
             Rule(growth_factor, backoff_factor, growth_interval, 1, min_scale, None)
             require_number("init_scale", init_scale, min_scale, LARGEST_SCALE)
         distributed.validate(group)
@@ -91,7 +95,7 @@ class GradScaler(torch.amp.GradScaler):  # type: ignore[misc]
     ) -> dict[Any, Any]:
         """torch allows float16 only when it wants a check alone, for an optimizer that unscales."""
         if isinstance(optimizer, MasterWeights):
-            found = optimizer._take_gradients(self._scale)
+            found = optimizer._take_gradients(compat.scale_of(self))
         gradients = [p.grad for group in optimizer.param_groups for p in group["params"]]
         gradients = [gradient for gradient in gradients if gradient is not None]
         if allow_fp16:
@@ -102,7 +106,7 @@ class GradScaler(torch.amp.GradScaler):  # type: ignore[misc]
                     "Attempting to unscale FP16 gradients. For a float16 model, wrap its optimizer "
                     "in nanguard.torch.MasterWeights"
                 )
-            found = unscale_(gradients, self._scale)
+            found = unscale_(gradients, compat.scale_of(self))
 
         found = found_here = bool(found)
         if distributed.is_running():

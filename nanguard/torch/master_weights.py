@@ -9,7 +9,9 @@ from typing import Any, cast
 
 import torch
 
+from ..frameworks.private import require
 from ..frameworks.torch.adapter import ADAPTER
+from ..frameworks.torch.compat import version_of
 from ..protocol import Verdict
 from ..report import storage
 from ..scaling.unscaling import unscale_, unscale_into_own
@@ -45,6 +47,7 @@ class MasterWeights(torch.optim.Optimizer):  # type: ignore[misc]
                 f"{type(optimizer).__name__} has another optimizer inside it, which would not see "
                 "the master weights; wrap that one instead"
             )
+        require(version_of)
         self.__setstate__({"_optimizer": optimizer, "_pairs": []})
         for group in self._optimizer.param_groups:
             self._adopt(group)
@@ -234,7 +237,7 @@ class MasterWeights(torch.optim.Optimizer):  # type: ignore[misc]
         """Takes up weights that were loaded or edited since the last step."""
         with torch.no_grad():
             for pair in self._pairs:
-                if pair.model._version != pair.version:
+                if version_of(pair.model) != pair.version:
                     unchanged = pair.master.to(pair.model.dtype) == pair.model
                     pair.master.copy_(torch.where(unchanged, pair.master, pair.model))
 
@@ -243,12 +246,12 @@ class MasterWeights(torch.optim.Optimizer):  # type: ignore[misc]
             for pair in self._pairs:
                 pair.model.copy_(pair.master)
         for pair in self._pairs:  # Afterwards: views of one flat buffer share a version.
-            pair.version = pair.model._version
+            pair.version = version_of(pair.model)
 
 
 def _mark(gradient: Any) -> Callable[[Any], bool]:
     """Tests for this very gradient, unchanged, without keeping it alive."""
     if gradient is None:
         return lambda other: other is None
-    reference, version = weakref.ref(gradient), gradient._version
-    return lambda other: other is not None and other._version == version and other is reference()
+    reference, version = weakref.ref(gradient), version_of(gradient)
+    return lambda other: other is not None and version_of(other) == version and other is reference()

@@ -7,9 +7,9 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from ..errors import NonFiniteError
+from ..errors import NonFiniteError, warn
 from ..report import Level
-from ..report.finding import Finding
+from ..report.finding import Event, Finding
 
 if TYPE_CHECKING:
     from .session import Session
@@ -20,7 +20,10 @@ Names = str | Iterable[str] | None
 class Trace:
     """What ``trace`` returns. After the block, ``finding`` is the first one, or ``None``."""
 
-    def __init__(self, model: Any, options: dict[str, Any]) -> None:
+    def __init__(
+        self, model: Any, options: dict[str, Any], tell: Callable[[str], None] = warn
+    ) -> None:
+        """``tell`` is given the message that the trace was incomplete."""
         from .options import Options
 
         if model is not None and not hasattr(model, "named_parameters"):
@@ -29,6 +32,7 @@ class Trace:
                 "to trace a function, use nanguard.explain(fn, *args)"
             )
         self._model, self._options = model, Options.parse(**options)
+        self._tell = tell
         self._session: Session | None = None
         self._context: contextlib.AbstractContextManager[None] | None = None
 
@@ -40,6 +44,11 @@ class Trace:
     def first_origin(self) -> Finding | None:
         """Where the first bad value that is not a mask arose, whether or not it did harm."""
         return self._session.first_origin if self._session else None
+
+    @property
+    def untraced(self) -> tuple[Event, ...]:
+        """What the tracer failed on. Unless this is empty, no finding does not mean no fault."""
+        return tuple(self._session.gaps.events.values()) if self._session else ()
 
     @property
     def _level(self) -> Level:
@@ -60,7 +69,11 @@ class Trace:
 
     def __exit__(self, *exception: Any) -> bool | None:
         context, self._context = self._context, None
-        return context.__exit__(*exception) if context else None
+        try:
+            return context.__exit__(*exception) if context else None
+        finally:
+            if context and self._session and (summary := self._session.gaps.summary()):
+                self._tell(summary)
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
@@ -80,10 +93,11 @@ class Trace:
                     session.finish()
                 raise
             except Exception as error:
-                if (harm := session.crashes.harm_behind(error)) is not None:
-                    session.note(harm)
-                    if raises:
-                        raise harm.error() from error
+                with session.containing("the program's exception"):
+                    if (harm := session.crashes.harm_behind(error)) is not None:
+                        session.note(harm)
+                        if raises:
+                            raise harm.error() from error
                 raise
             session.finish()
 

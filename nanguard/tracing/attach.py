@@ -52,10 +52,11 @@ def attached(session: Session, *, first: bool = True) -> Iterator[None]:
 
 def _attach(session: Session, name: str) -> None:
     is_new = name not in session.tracers
-    if is_new:
-        session.tracers[name] = importlib.import_module(f"{__package__}.{name}").TRACER(session)
     stack, first = _stacks.of[session]
-    stack.enter_context(session.tracers[name].running(first=first or is_new))
+    with session.containing(f"all of {name}"):
+        if is_new:
+            session.tracers[name] = importlib.import_module(f"{__package__}.{name}").TRACER(session)
+        stack.enter_context(session.tracers[name].running(first=first or is_new))
 
 
 def _in_thread(session: Session, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -127,12 +128,14 @@ def _check_failed(tensors: dict[str, Any]) -> Finding | None:
     session = patches.current()
     if session is None or not session.is_on:
         return None
-    for name, tensor in tensors.items():
-        if harm := session.assess(tensor, name, f"failed the check of {name}", any_inf=True):
-            return harm.finding
+    with session.containing("check"):
+        for name, tensor in tensors.items():
+            if harm := session.assess(tensor, name, f"failed the check of {name}", any_inf=True):
+                return harm.finding
     return None
 
 
 def _overflowed(scaler: object, gives_up: bool, gradients: Any) -> None:
     if (session := patches.current()) is not None:
-        session.training.skipped(scaler, gradients, is_hopeless=gives_up)
+        with session.containing("the scaler's step"):
+            session.training.skipped(scaler, gradients, is_hopeless=gives_up)

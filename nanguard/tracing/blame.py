@@ -164,7 +164,7 @@ class Blame:
         is_fill = operand.is_number and _FILLS.search(opnames.plain(op.kernel))
         same = [each for each in related if each.outline == outline(operand)]
         line = op.site.inside or op.site.line
-        is_literal = line is not None and bool(_LITERAL.search(line.text()))
+        is_literal = line is not None and bool(_LITERAL.search(line.code()))
         if op.untracked and related:
             return _recalled(same or related, kinds, every=not same)
         if operand.is_number and not same:  # Any element of any of them, for all we know.

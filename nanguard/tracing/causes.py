@@ -294,6 +294,11 @@ _CAUSES: tuple[Callable[[Evidence], Cause | None], ...] = (
 
 
 def explain(op: Op, output: Operand, kinds: Kinds, index: Index | None) -> Cause:
+    if op.is_opaque:
+        return Cause(
+            f"it arose inside {op.kernel}, whose own operations ran untraced",
+            f"call the function that {op.kernel} is given by itself, under nanguard.explain",
+        )
     evidence = Evidence(op, output, kinds, index)
     with np.errstate(all="ignore"):
         cause = next(filter(None, (test(evidence) for test in _CAUSES)), UNCERTAIN)

@@ -45,7 +45,7 @@ class Crashes:
         """A validation or an assertion says what it objects to, and has it in a variable."""
         stack = list(traceback.walk_tb(error.__traceback__))[::-1]
         lines = [places.Line(frame.f_code.co_filename, number) for frame, number in stack]
-        asserted = lines[0].text() if lines and isinstance(error, AssertionError) else ""
+        asserted = lines[0].code() if lines and isinstance(error, AssertionError) else ""
         says_so = _ABOUT_BAD_VALUES.search(f"{error} {asserted}") and isinstance(error, _COMPLAINTS)
         if not (says_so or type(error).__name__.endswith("LinAlgError")):
             return None

@@ -8,15 +8,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src import core, source_info_util
 
 from .. import nest
+from ..frameworks.jax import compat
+from ..frameworks.private import require
 from ..protocol import Buffer
 from . import causes, jax_replay, jax_sites, opnames, patches, places
 from .blame import Loose, outline
@@ -38,9 +40,10 @@ class JaxTracer(Tracer):
 
     @contextlib.contextmanager
     def running(self, *, first: bool) -> Iterator[None]:
+        require(compat.EvalTrace, compat.eval_trace, compat.current_source)
         with _hooks(), contextlib.ExitStack() as stack:
-            if isinstance(core.trace_ctx.trace, core.EvalTrace):  # Not inside a transformation.
-                stack.enter_context(core.set_current_trace(_Trace(self)))
+            if isinstance(compat.find_top_trace(()), compat.EvalTrace):  # Not in a transformation.
+                stack.enter_context(compat.set_current_trace(_Trace(self)))
             yield
 
     def operand(self, tensor: Any) -> Operand | None:
@@ -60,24 +63,42 @@ class JaxTracer(Tracer):
         return any(_is_float(value) and is_bad(value) for value in values)
 
     def run(self, primitive: Any, args: Sequence[Any], params: dict[str, Any]) -> Any:
+        """Runs a primitive for the program, which gets its results whatever happens to us."""
         if any(params.get("donated_invars", ())):  # A replay needs them.
             params = {**params, "donated_invars": (False,) * len(args)}
-        name = params["name"] if primitive.name == "jit" else primitive.name
-        source = source_info_util.current()
-        self._calls.note(name, source)
+        name = params.get("name", "jit") if primitive.name == "jit" else primitive.name
+        source = compat.current_source()
         scope = functools.cache(lambda: self._calls.scope(primitive.name, name, source))
 
         def compiled(*values: Any) -> Any:
-            return core.eval_trace.process_primitive(primitive, values, params)
+            return compat.eval_trace.process_primitive(primitive, values, params)
 
-        replay = jax_replay.replay_of(self, primitive, args, params)
-        if replay is None:
-            return self.apply(primitive, compiled, args, params, scope, outermost=True)
-        results = compiled(*args)
-        self._note_epsilon(args, results)
-        if self.always_replays or self.any_bad(results) or jax_replay.decides(params):
-            self._take_over(results, replay(scope()), self._op(name, None, args, scope))
-        return results
+        with self.session.containing(name):
+            self._calls.note(name, source)
+            self._before(primitive, args, scope)
+        result = compiled(*args)
+        results = result if primitive.multiple_results else [result]
+        try:
+            if (replay := jax_replay.replay_of(self, primitive, args, params)) is None:
+                self._after(primitive.name, compiled, args, params, results, scope, outermost=True)
+            else:
+                self._note_epsilon(args, results)
+                if self.always_replays or self.any_bad(results) or jax_replay.decides(params):
+                    self._take_over(results, replay(scope()), self._op(name, None, args, scope))
+        except Exception as error:
+            self.failed(name, error, results)
+        return result
+
+    def saw_opaque(self, name: str, args: Sequence[Any], results: Sequence[Any]) -> None:
+        """Hears of a call that JAX runs by a route of its own, and not as a primitive."""
+        try:
+            if self.session.wants_every_op or self.any_bad(results):
+                source = compat.current_source()
+                op = self._op(name, None, args, lambda: self._calls.scope(name, name, source))
+                op.is_opaque = True
+                self._tell(op, results, outermost=True)
+        except Exception as error:
+            self.failed(name, error, results)
 
     def apply(
         self,
@@ -86,40 +107,50 @@ class JaxTracer(Tracer):
         args: Sequence[Any],
         params: dict[str, Any],
         scope: Callable[[], Scope],
-        *,
-        outermost: bool = False,
-    ) -> Any:
-        """Runs one primitive, and tells the session if it should know."""
+    ) -> Sequence[Any]:
+        """Runs one primitive of a replay."""
+        self._before(primitive, args, scope)
+        result = run(*args)
+        results: Sequence[Any] = result if primitive.multiple_results else [result]
+        self._after(primitive.name, run, args, params, results, scope, outermost=False)
+        return results
+
+    def _before(self, primitive: Any, args: Sequence[Any], scope: Callable[[], Scope]) -> None:
         session, name = self.session, primitive.name
         if jax_replay.is_decider(primitive) and is_bad(args[0]):
             op, what = self._op(name, None, args, scope), f"decided the result of {name}"
             session.report(session.assess_operand(op.inputs[0], op, "input", what, Kinds.NAN))
-        result = run(*args)
-        results = result if primitive.multiple_results else [result]
+
+    def _after(
+        self,
+        name: str,
+        run: Callable[..., Any],
+        args: Sequence[Any],
+        params: dict[str, Any],
+        results: Sequence[Any],
+        scope: Callable[[], Scope],
+        *,
+        outermost: bool,
+    ) -> None:
         self._note_epsilon(args, results)
-        if session.wants_every_op or self.any_bad(results):
-            has_effects = "callback" in name or jax_replay.holds_effects(params)
-            op = self._op(name, None if has_effects else run, args, scope)
-            op.enters = (
-                outermost
-                and name in _ENTRIES
-                and isinstance(_host(args[0]), np.ndarray)
-                and np.ndim(args[0]) > 0
-            )
-            if op.enters:
-                op = Op(
-                    session,
-                    "input",
-                    lambda: (scope().site._replace(op="input"), "input"),
-                    enters=True,
-                )
-            elif "y" in params and name == "integer_pow":
-                op.read_inputs = lambda: [*self._operands(args), Operand.of_number(params["y"])]
-                op.probe = None
-            outputs = self._outputs(results)
-            for output, marks in zip(outputs, session.saw(op, outputs), strict=True):
-                self._let_loose(output, marks if outermost else [])
-        return result
+        if not (self.session.wants_every_op or self.any_bad(results)):
+            return
+        has_effects = "callback" in name or jax_replay.holds_effects(params)
+        op = self._op(name, None if has_effects else run, args, scope)
+        op.is_opaque = name == "shard_map"
+        is_entry = outermost and name in _ENTRIES
+        if is_entry and isinstance(_host(args[0]), np.ndarray) and np.ndim(args[0]) > 0:
+            locate = lambda: (scope().site._replace(op="input"), "input")  # noqa: E731
+            op = Op(self.session, "input", locate, enters=True)
+        elif "y" in params and name == "integer_pow":
+            op.read_inputs = lambda: [*self._operands(args), Operand.of_number(params["y"])]
+            op.probe = None
+        self._tell(op, results, outermost=outermost)
+
+    def _tell(self, op: Op, results: Sequence[Any], *, outermost: bool) -> None:
+        outputs = self._outputs(results)
+        for output, marks in zip(outputs, self.session.saw(op, outputs), strict=True):
+            self._let_loose(output, marks if outermost else [])
 
     def step(self, name: str, run: Callable[..., Any], args: Sequence[Any], scope: Scope) -> Any:
         """Moves values on a loop's behalf."""
@@ -191,21 +222,28 @@ class JaxTracer(Tracer):
                     self.session.saw_number(float(number))
 
 
-class _Trace(core.EvalTrace):  # type: ignore[misc]
+class _Trace(compat.EvalTrace if isinstance(compat.EvalTrace, type) else object):  # type: ignore[misc]
     def __init__(self, tracer: JaxTracer) -> None:
         super().__init__()
         self._tracer = tracer
 
     def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
-        with core.set_current_trace(core.eval_trace):
+        with compat.set_current_trace(compat.eval_trace):
             if not self._tracer.session.is_on:
-                return super().process_primitive(primitive, args, params)
+                return compat.eval_trace.process_primitive(primitive, args, params)
             return self._tracer.run(primitive, args, params)
+
+    def process_shard_map(self, primitive: Any, fun: Any, args: Any, /, **params: Any) -> Any:
+        with compat.set_current_trace(compat.eval_trace):
+            results = compat.eval_trace.process_shard_map(primitive, fun, args, **params)
+            if self._tracer.session.is_on:
+                self._tracer.saw_opaque(primitive.name, list(args), list(results))
+        return results
 
     def process_custom_jvp_call(
         self, primitive: Any, fun: Any, jvp: Any, args: Any, /, **_: Any
     ) -> Any:
-        with core.set_current_trace(self):
+        with compat.set_current_trace(self):
             return fun.call_wrapped(*args)
 
     def process_custom_vjp_call(
@@ -216,12 +254,13 @@ class _Trace(core.EvalTrace):  # type: ignore[misc]
 
 def _trace_state(_: JaxTracer, initialise: Any, state: Any, reference: Any) -> None:
     """Flax refuses to change a variable under another trace than the one it was made under."""
-    initialise(state, core.eval_trace._weakref if isinstance(reference(), _Trace) else reference)
+    is_ours = isinstance(reference(), _Trace)
+    initialise(state, weakref.ref(compat.eval_trace) if is_ours else reference)
 
 
 @patches.shared
 def _hooks(undo: contextlib.ExitStack) -> None:
-    patches.wrap(undo, core.OpaqueTraceState, "__init__", "jax", _trace_state)
+    patches.wrap(undo, type(compat.trace_state()), "__init__", "jax", _trace_state)
 
 
 def _has_values(value: Any) -> bool:

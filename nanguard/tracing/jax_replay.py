@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
 
+from ..frameworks.jax import compat
+from ..frameworks.private import require
 from . import jax_sites, opnames
 from .jax_sites import Scope
 
@@ -37,7 +38,7 @@ def replay_of(
     """How to run a primitive that holds jaxprs in steps, if that can be done."""
     if primitive.name not in (*_CALLS, "cond", "while", "scan"):
         return None
-    if not all(map(_is_repeatable, core.jaxprs_in_params(params))):
+    if not all(map(_is_repeatable, compat.jaxprs_in_params(params))):
         return None
     if primitive.name in _CALLS:
         jaxpr = params.get("jaxpr") or params["call_jaxpr"]
@@ -50,11 +51,11 @@ def replay_of(
 
 def decides(params: dict[str, Any]) -> bool:
     """Whether a NaN inside could do harm and leave no trace in the results."""
-    return any(map(_has_decider, core.jaxprs_in_params(params)))
+    return any(map(_has_decider, compat.jaxprs_in_params(params)))
 
 
 def holds_effects(params: dict[str, Any]) -> bool:
-    return any(jaxpr.effects for jaxpr in core.jaxprs_in_params(params))
+    return any(jaxpr.effects for jaxpr in compat.jaxprs_in_params(params))
 
 
 def is_decider(primitive: Any) -> bool:
@@ -71,15 +72,20 @@ def _is_repeatable(jaxpr: Any) -> bool:
     return all("Debug" in type(effect).__name__ for effect in jaxpr.effects)
 
 
+def _is_literal(variable: Any) -> bool:
+    require(compat.Literal)
+    return isinstance(variable, compat.Literal)
+
+
 def _evaluate(tracer: JaxTracer, closed: Any, args: Values, outer: Scope) -> Values:
     jaxpr = getattr(closed, "jaxpr", closed)
     values = dict(zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True))
     values.update(zip(jaxpr.invars, args, strict=True))
-    last_use = {v: n for n, e in enumerate(jaxpr.eqns) for v in e.invars if isinstance(v, core.Var)}
-    last_use.update((v, -1) for v in jaxpr.outvars if isinstance(v, core.Var))
+    last_use = {v: n for n, e in enumerate(jaxpr.eqns) for v in e.invars if not _is_literal(v)}
+    last_use.update((v, -1) for v in jaxpr.outvars if not _is_literal(v))
 
     def read(variables: Values) -> list[Any]:
-        return [v.val if isinstance(v, core.Literal) else values[v] for v in variables]
+        return [v.val if _is_literal(v) else values[v] for v in variables]
 
     scopes = jax_sites.of_equations(outer, jaxpr.eqns)
     for number, (equation, scope) in enumerate(zip(jaxpr.eqns, scopes, strict=True)):
@@ -92,11 +98,12 @@ def _evaluate(tracer: JaxTracer, closed: Any, args: Values, outer: Scope) -> Val
                 results = replay(scope())
             else:
                 run = functools.partial(primitive.bind, **primitive.get_bind_params(params))
+                if primitive.name == "shard_map":  # Run eagerly, it refuses most functions.
+                    run = jax.jit(lambda *values, bind=run: list(bind(*values)))
                 results = tracer.apply(primitive, run, inputs, params, scope)
-                results = results if primitive.multiple_results else [results]
         values.update(zip(equation.outvars, results, strict=True))
         for variable in equation.invars:
-            if isinstance(variable, core.Var) and last_use[variable] == number:
+            if not _is_literal(variable) and last_use[variable] == number:
                 values.pop(variable, None)
     return read(jaxpr.outvars)
 
@@ -105,7 +112,7 @@ def _body(tracer: JaxTracer, closed: Any, scope: Scope) -> Callable[[Values], Va
     """One turn of a loop. It runs compiled, and is gone through in steps only if that goes bad."""
     if closed.jaxpr.effects or tracer.always_replays or _has_decider(closed.jaxpr):
         return lambda args: _evaluate(tracer, closed, args, scope)
-    compiled = jax.jit(core.jaxpr_as_fun(closed))
+    compiled = jax.jit(compat.jaxpr_as_fun(closed))
 
     def turn(args: Values) -> Values:
         results: Values = compiled(*args)
@@ -134,7 +141,7 @@ def _select(going: Any, new: Any, old: Any) -> Any:
 
 
 def _scan(tracer: JaxTracer, args: Values, params: dict[str, Any], scope: Scope) -> Values:
-    fixed, kept = params["num_consts"], params["num_carry"]
+    fixed, kept = compat.scan_counts(params, args)
     turn, order = _body(tracer, params["jaxpr"], scope), -1 if params["reverse"] else 1
     carried, rows = args[fixed : fixed + kept], []
     for index in range(params["length"])[::order]:

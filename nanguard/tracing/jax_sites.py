@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import jax
-
+from ..frameworks.jax.compat import FRONT_ENDS
 from . import places
 from .places import Line, Site
 
-_JAX = os.path.dirname(jax.__file__)
-_FRONT_ENDS = tuple(os.path.join(_JAX, "_src", name, "") for name in ("numpy", "nn", "scipy"))
 _MOST_CALLS = 4096
 _LINEAR = {
     *(
@@ -128,6 +124,6 @@ def _position(source: Any) -> Hashable:
         zip(*source.traceback.raw_frames(), strict=True) if source.traceback else ()
     ):
         file = code.co_filename
-        if places.owner_of(file) is not places.Owner.FRAMEWORK or file.startswith(_FRONT_ENDS):
+        if places.owner_of(file) is not places.Owner.FRAMEWORK or file.startswith(FRONT_ENDS):
             return code, offset
     return object()

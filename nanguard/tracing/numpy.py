@@ -111,7 +111,8 @@ class _Log:
 
     def write(self, message: str) -> None:
         if match := _MESSAGE.search(message):
-            self.tracer.hear(match[1], match[2], sys._getframe(1))
+            with self.tracer.session.containing(match[2]):
+                self.tracer.hear(match[1], match[2], sys._getframe(1))
             if match[1] not in self.quiet:
                 warnings.warn(match[0], RuntimeWarning, stacklevel=2)
 

@@ -39,6 +39,8 @@ class Op:
     """It brings data into the framework."""
     untracked: bool = False
     """Its inputs come by a route on which marks are lost, so any loose ones may be theirs."""
+    is_opaque: bool = False
+    """It runs a function of the program's, whose own ops cannot be seen."""
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     """Arguments that are not operands, such as ``dim``."""
     find_wraparound: Callable[[], str | None] | None = None

@@ -8,14 +8,15 @@ import inspect
 import re
 import sys
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import paddle
-from paddle.jit.dy2static.program_translator import ProgramTranslator
 
 from .. import nest
 from ..errors import NonFiniteError
+from ..frameworks.paddle import compat
+from ..frameworks.private import require
 from ..protocol import Buffer
 from . import causes, opnames, paddle_training, patches, places
 from .operands import Kinds, Operand, Storage
@@ -36,8 +37,7 @@ _ARITHMETIC = {
 }
 _METHODS = {
     **{f"__{side}{short}__": name for short, name in _ARITHMETIC.items() for side in ("", "r")},
-    "_getitem_dygraph": "getitem",
-    "_setitem_dygraph": "setitem_",
+    **compat.INDEXING,
     "clone": "clone",
     "contiguous": "contiguous",
     "copy_": "copy_",
@@ -48,7 +48,6 @@ _TAKES_NUMBERS = re.compile(
 _RANDOM = re.compile(
     r"dropout|rand|gauss|uniform|bernoulli|multinomial|poisson|rrelu|gumbel|attn|rnn"
 )
-_HOLDS_OPS = re.compile(r"paddle(\._C_ops|\.linalg|\.tensor(\.\w+)?|\.nn\.functional(\.\w+)?)?")
 
 
 class PaddleTracer(Tracer):
@@ -60,8 +59,13 @@ class PaddleTracer(Tracer):
         self._any_bad_gradient = self.busy = False
         """Our own use of Paddle is not traced."""
 
-    def running(self, *, first: bool) -> Any:
-        return _hooks()
+    @contextlib.contextmanager
+    def running(self, *, first: bool) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(paddle_training.hooks())
+            with self.session.containing("all of Paddle"):  # Harm can be seen without them.
+                stack.enter_context(_hooks())
+            yield
 
     def operand(self, tensor: Any, copy: Any = None) -> Operand | None:
         if not isinstance(tensor, paddle.Tensor):
@@ -74,7 +78,7 @@ class PaddleTracer(Tracer):
         if isinstance(view, Buffer) and view.numel:
             # An allocation cannot be watched from Python. Each write to it replaces its marks.
             start = view.address - tensor.offset
-            storage = Storage((view.device, start), start, tensor._holder_size())
+            storage = Storage((view.device, start), start, compat.allocated_bytes(tensor))
         return None if view is None else Operand(view, storage, copy=earlier)
 
     def looking(self, name: str) -> Op:
@@ -83,15 +87,10 @@ class PaddleTracer(Tracer):
         op.untracked = self._any_bad_gradient
         return op
 
-    def call(
-        self,
-        function: Any,
-        name: str,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        *,
-        reflected: bool = False,
-    ) -> Any:
+    def before(
+        self, function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any], reflected: bool
+    ) -> Callable[[Any], None]:
+        """Hears that an op is about to run, and gives what is to be told its result."""
         session, site = self.session, places.here(name, _LAYER_CALL)
         given = [*args, *kwargs.values()]
         tensors = list(_tensors(given))
@@ -146,13 +145,16 @@ class PaddleTracer(Tracer):
                     session.saw_number(number)
 
         older = {node.node_ptr() for each in tensors if (node := each.grad_fn) is not None}
-        result = function(*args, **kwargs)
-        results = [*_tensors(result)] or (tensors[:1] if in_place else [])
-        # Paddle cannot take back from a hook the gradients of a list of tensors.
-        if not any(isinstance(each, (list, tuple)) and [*_tensors(each)] for each in given):
-            self._hook_nodes(results, older, site)
-        self._tell(op, results, tensors)
-        return result
+
+        def after(result: Any) -> None:
+            results = [*_tensors(result)] or (tensors[:1] if in_place else [])
+            # Paddle cannot take back from a hook the gradients of a list of tensors.
+            if not any(isinstance(each, (list, tuple)) and [*_tensors(each)] for each in given):
+                with session.containing(f"the backward of {name}"):
+                    self._hook_nodes(results, older, site)
+            self._tell(op, results, tensors)
+
+        return after
 
     def _hook_nodes(self, results: list[Any], older: set[int], site: Site) -> None:
         """One op may make several, as linear does. A leaf's node takes no hook."""
@@ -164,11 +166,10 @@ class PaddleTracer(Tracer):
             older.add(node.node_ptr())
             if node.name().startswith("GradNodePyLayer"):
                 continue
-            node._register_post_hook(functools.partial(_after_node, weakref.ref(self), site))
+            compat.hook_adder(node)(functools.partial(_after_node, weakref.ref(self), site))
             waiting += node.next_functions
 
-    def enter(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        result = function(*args, **kwargs)
+    def entered(self, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
         from_tensor = next(_tensors([*args, *kwargs.values()]), None) is not None
         op = Op(
             self.session, "input", lambda: (places.here("input", _LAYER_CALL), "input"), enters=True
@@ -181,7 +182,6 @@ class PaddleTracer(Tracer):
                 lambda: self._outputs([*args, *kwargs.values()]),
             )
         self._tell(op, [result], [])
-        return result
 
     def after_node(self, site: Site, results: Any, gradients: Any) -> None:
         outputs = self._outputs(results)
@@ -215,7 +215,9 @@ class PaddleTracer(Tracer):
             return
         if not op.in_place:  # A view has nothing new in it.
             held = {
-                t.data_ptr() - t.offset for t in tensors if t.is_dense() and t._is_initialized()
+                t.data_ptr() - t.offset
+                for t in tensors
+                if t.is_dense() and compat.is_initialized(t)
             }
             outputs = [
                 each for each in outputs if not (each.storage and each.storage.start in held)
@@ -231,7 +233,10 @@ def _after_node(reference: Any, site: Site, results: Any, gradients: Any) -> Any
     if tracer is not None and tracer.session.is_on:
         # Paddle would mangle the error, so it is raised again once the pass is over.
         with _busy(tracer), contextlib.suppress(NonFiniteError):
-            tracer.after_node(site, results, gradients)
+            try:
+                tracer.after_node(site, results, gradients)
+            except Exception as error:
+                tracer.failed(f"the backward of {site.op}", error)
     return results
 
 
@@ -250,9 +255,21 @@ def _around(
     if tracer.busy or not tracer.session.is_on or not paddle.in_dynamic_mode():
         return function(*args, **kwargs)
     with _busy(tracer):
-        if name == "input":
-            return tracer.enter(function, args, kwargs)
-        return tracer.call(function, name, args, kwargs, reflected=reflected)
+        after: Callable[[Any], None] = functools.partial(tracer.entered, args, kwargs)
+        try:
+            if name != "input":
+                after = tracer.before(function, name, args, kwargs, reflected)
+        except Exception as error:
+            tracer.failed(name, error)
+            result = function(*args, **kwargs)
+            tracer.failed(name, error, _tensors(result))
+            return result
+        result = function(*args, **kwargs)
+        try:
+            after(result)
+        except Exception as error:
+            tracer.failed(name, error, _tensors(result))
+        return result
 
 
 @functools.cache
@@ -261,11 +278,11 @@ def _wrapped_ops() -> list[tuple[Any, dict[str, Any], dict[str, Any]]]:
     # Some modules import an op by name, and call it without going through _C_ops.
     ours = {
         id(op): patches.wrapped(op, "paddle", functools.partial(_around, name, False))
-        for name, op in vars(paddle._C_ops).items()
+        for name, op in vars(compat.OPS).items()
         if inspect.isbuiltin(op)
     }
     found = []
-    for module in [m for name, m in list(sys.modules.items()) if _HOLDS_OPS.fullmatch(name)]:
+    for module in [m for name, m in list(sys.modules.items()) if compat.HOLDS_OPS.fullmatch(name)]:
         if own := {name: op for name, op in vars(module).items() if id(op) in ours}:
             found.append((module, own, {name: ours[id(op)] for name, op in own.items()}))
     return found
@@ -273,6 +290,7 @@ def _wrapped_ops() -> list[tuple[Any, dict[str, Any], dict[str, Any]]]:
 
 @patches.shared
 def _hooks(undo: contextlib.ExitStack) -> None:
+    require(compat.OPS, compat.Translator, compat.get_item, compat.set_item)
     for module, own, ours in _wrapped_ops():
         patches.swap(module, own, ours)
         undo.callback(patches.swap, module, ours, own)
@@ -280,9 +298,8 @@ def _hooks(undo: contextlib.ExitStack) -> None:
     for owner, attribute, name in (*methods, (paddle, "to_tensor", "input")):
         around = functools.partial(_around, name, attribute.startswith("__r"))
         patches.wrap(undo, owner, attribute, "paddle", around)
-    paddle_training.install(undo)
     # Its translator would trace our own code. As dynamic code, the function is traced by us.
-    undo.callback(paddle.jit.enable_to_static, ProgramTranslator().enable_to_static)
+    undo.callback(paddle.jit.enable_to_static, compat.Translator().enable_to_static)
     paddle.jit.enable_to_static(False)
 
 
@@ -296,7 +313,8 @@ def _tensors(value: Any) -> Iterator[Any]:
 
 def _is_float(tensor: Any) -> bool:
     return bool(
-        tensor._is_initialized() and re.search("FLOAT|COMPLEX|FP|BF", tensor.dtype.name.upper())
+        compat.is_initialized(tensor)
+        and re.search("FLOAT|COMPLEX|FP|BF", tensor.dtype.name.upper())
     )
 
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import paddle
 
+from ..frameworks.paddle import compat
 from ..frameworks.paddle.adapter import optimizer_parameters
 from . import patches
 from .training import is_bad
@@ -16,7 +18,8 @@ if TYPE_CHECKING:
     from .paddle import PaddleTracer
 
 
-def install(undo: contextlib.ExitStack) -> None:
+@patches.shared
+def hooks(undo: contextlib.ExitStack) -> None:
     patches.wrap(undo, paddle.Tensor, "backward", "paddle", _backward)
     patches.wrap(undo, paddle.optimizer.Optimizer, "clear_grad", "paddle", _clear)
     patches.wrap(undo, paddle.nn.Layer, "clear_gradients", "paddle", _clear)
@@ -30,11 +33,13 @@ def _backward(tracer: PaddleTracer, backward: Any, loss: Any, *args: Any, **kwar
     session, leaves = tracer.session, list(tracer.leaves.values())
     if not session.is_on:
         return backward(loss, *args, **kwargs)
-    tracer.training.before_backward([loss] if loss.size == 1 else [])
+    with session.containing("backward"):
+        tracer.training.before_backward([loss] if loss.size == 1 else [])
     tracer.bad_before_backward, harm = session.bad_outputs, session.harm
     result = backward(loss, *args, **kwargs)
-    if session.bad_outputs != tracer.bad_before_backward:
-        tracer.training.after_backward(leaves)
+    if session.bad_outputs != tracer.bad_before_backward or session.gaps.events:
+        with session.containing("backward"):
+            tracer.training.after_backward(leaves)
     if session.harm is not harm:
         session.report(session.harm)
     return result
@@ -46,32 +51,37 @@ def _clear(tracer: PaddleTracer, clear: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _scaler_step(tracer: PaddleTracer, step: Any, scaler: Any, optimizer: Any) -> Any:
-    result = step(scaler, optimizer)
-    if scaler.is_enable() and bool(scaler._cache_founf_inf):
-        tracer.training.skipped(
-            optimizer, _gradients(tracer, optimizer), is_hopeless=float(scaler._scale) < 1
-        )
-    return result
+    if not scaler.is_enable():
+        return step(scaler, optimizer)
+    take, scale = (
+        functools.partial(step, scaler, optimizer),
+        functools.partial(compat.loss_scale, scaler),
+    )
+    return tracer.training.scaler_step(take, optimizer, _gradients(tracer, optimizer), scale)
 
 
 def _step(tracer: PaddleTracer, step: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     # A step within a step; one that runs the forward pass itself; one that a scaler has vetoed.
-    if tracer.phase == "optimizer" or args or kwargs or optimizer._get_auxiliary_var("found_inf"):
+    if tracer.phase == "optimizer" or args or kwargs or compat.auxiliary_of(optimizer)("found_inf"):
         return step(optimizer, *args, **kwargs)
     if tracer.session.is_on:
-        tracer.training.before_step(_gradients(tracer, optimizer))
+        with tracer.session.containing("the optimizer's step"):
+            tracer.training.before_step(_gradients(tracer, optimizer))
     tracer.phase = "optimizer"
     try:
         result = step(optimizer)
-        named = [
-            (tracer.training.name_of(p, n), p)
-            for n, p in optimizer_parameters(optimizer)
-            if is_bad(p)
-        ]
-        tracer.training.after_step(optimizer, [*named, *optimizer.state_dict().items()])
+        with tracer.session.containing("the optimizer's step"):
+            tracer.training.after_step(optimizer, _written(tracer, optimizer))
     finally:
         tracer.phase = "forward"
     return result
+
+
+def _written(tracer: PaddleTracer, optimizer: Any) -> Iterator[tuple[str, Any]]:
+    for name, parameter in optimizer_parameters(optimizer):
+        if is_bad(parameter):
+            yield tracer.training.name_of(parameter, name), parameter
+    yield from optimizer.state_dict().items()
 
 
 def _gradients(tracer: PaddleTracer, optimizer: Any) -> Iterator[tuple[str, Any]]:

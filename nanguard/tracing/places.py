@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import importlib.util
+import io
 import linecache
 import os
 import sys
 import sysconfig
+import tokenize
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType
@@ -34,6 +37,10 @@ class Line(NamedTuple):
     def text(self) -> str:
         return linecache.getline(self.file, self.number).strip()
 
+    def code(self) -> str:
+        """The text without its comment, and without any string that is more than one word."""
+        return _without_prose(self.text())
+
 
 class Site(NamedTuple):
     """Where an operation was called. It holds no strong reference to a module."""
@@ -45,6 +52,17 @@ class Site(NamedTuple):
     module: Callable[[], Any] | None = None
     root: Callable[[], Any] | None = None
     """The outermost module that was running."""
+
+
+@functools.lru_cache(maxsize=1024)
+def _without_prose(text: str) -> str:
+    kept = list(text)
+    # One line of a longer statement may leave a bracket open, but its tokens come first.
+    with contextlib.suppress(tokenize.TokenError, SyntaxError):
+        for token in tokenize.generate_tokens(io.StringIO(text).readline):
+            if token.type == tokenize.COMMENT or " " in token.string.strip():
+                kept[token.start[1] : token.end[1]] = " " * len(token.string)
+    return "".join(kept)
 
 
 @functools.cache

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from ..errors import NonFiniteError, UnreadableError, warn
 from ..measure import any_nonfinite
 from ..report import Level, Report
 from ..report.finding import Finding
-from . import places
+from . import gaps, places
 from .blame import Blame
 from .crashes import Crashes
 from .ledger import Mark, Trail
@@ -46,6 +47,18 @@ class Tracer(ABC):
     @abstractmethod
     def looking(self, name: str) -> Op:
         """An op that stands for nanguard's looking at a tensor, here and now."""
+
+    def failed(self, name: str, error: Exception, results: Iterable[Any] = ()) -> None:
+        """Our own work on an op raised. The op is the origin of whatever is bad in its results."""
+        self.session.failed(name, error)
+        blame = self.session.blame
+        with contextlib.suppress(Exception):  # If this fails too, they seem to come from nowhere.
+            for output in filter(None, map(self.operand, results)):
+                if kinds := output.kinds:
+                    cause, is_mask = gaps.cause_of(name, error), kinds is Kinds.NEG_INF
+                    trail = blame.trail(self.looking(name), output, kinds, cause, tolerated=is_mask)
+                    blame.ledger.write(output, [Mark(trail, kinds)])
+                    self.session.bad_outputs += 1
 
 
 class Harm(NamedTuple):
@@ -82,7 +95,7 @@ class Session:
         """The first bad value of this rank's own that went into a collective."""
         self.roots: weakref.WeakSet[Any] = weakref.WeakSet()
         """The outermost modules that have been called."""
-        self.crashes, self.training = Crashes(self), Training(self)
+        self.crashes, self.training, self.gaps = Crashes(self), Training(self), gaps.Gaps()
         self._thread = threading.get_ident()
         self._paths: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self._misses: weakref.WeakKeyDictionary[Any, set[Hashable]] = weakref.WeakKeyDictionary()
@@ -102,6 +115,20 @@ class Session:
         self.blame.ledger.entries.clear()
         self.tracers.clear()
         self.model = None
+
+    def failed(self, name: str, error: Exception) -> None:
+        """No error of ours may reach the program, except the one that carries a finding."""
+        if isinstance(error, NonFiniteError) and error.finding is not None:
+            raise error
+        self.gaps.add(name, error, self.step)
+
+    @contextlib.contextmanager
+    def containing(self, name: str) -> Iterator[None]:
+        """For a block of our own work, with none of the program's in it."""
+        try:
+            yield
+        except Exception as error:
+            self.failed(name, error)
 
     def module_path(self, site: Site) -> str | None:
         module = site.module() if site.module else None
@@ -201,22 +228,24 @@ class Session:
         self.output.finding(harm.finding, printed=self.options.level is not Level.RAISE)
 
     def returned(self, result: Any) -> None:
-        harm = self.assess_nest(
+        self._judge_at_end(
             result, lambda name: f"was returned{f' in result.{name}' if name else ''}"
         )
-        if harm is not None:  # There is no line of the program to point to any more.
-            harm = harm.ending_at(None)
-        self.report(harm)
 
     def left_behind(self, variables: dict[str, Any]) -> None:
         """Where steps were seen they have been judged, and a last bad loss was a skipped one."""
         if not self.step:
-            harm = self.assess_nest(variables, lambda name: f"was in {name} when the script ended")
-            self.report(harm and harm.ending_at(None))
+            self._judge_at_end(variables, lambda name: f"was in {name} when the script ended")
+
+    def _judge_at_end(self, x: Any, what: Callable[[str], str]) -> None:
+        with self.containing("the check of the result"):
+            harm = self.assess_nest(x, what)
+            self.report(harm and harm.ending_at(None))  # No line of the program is running.
 
     def finish(self) -> None:
         """The block has ended. A harm that the program caught, or another thread met, is raised."""
-        self.training.finish()
+        with self.containing("the end of the trace"):
+            self.training.finish()
         if not (self._was_on or self.is_on):
             warn(f"nothing was traced: the program took {self.step} steps, none of them in `steps`")
         if self.harm is not None and self.options.level is Level.RAISE:
@@ -248,5 +277,5 @@ class Session:
             *first.origin.chain,
             *filter(None, [first.turned, op.event(what) if what else None]),
         ]
-        finding = dataclasses.replace(first.origin, chain=tuple(chain))
+        finding = self.gaps.qualified(dataclasses.replace(first.origin, chain=tuple(chain)))
         return Harm(finding, Report({name: operand.stats}, [name], unread={}, notes={}))

@@ -64,7 +64,7 @@ def tiny(dtype: str) -> str:
 def advice(e: Evidence) -> str:
     """A library's line cannot be edited, but an epsilon within the op's call can be set."""
     site = e.op.site
-    line = site.inside.text() if site.inside else ""
+    line = site.inside.code() if site.inside else ""
     call = re.search(rf"\b{re.escape(e.name)}\(([^()]*)\)", line)
     if call and (epsilon := _EPSILON.search(call[1])):
         return f"set {epsilon[0]}, which guards this {e.name}, to {tiny(e.dtype)} or more"

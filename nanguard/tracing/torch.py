@@ -9,15 +9,15 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils import _python_dispatch
 
 from .. import dispatch, registry
-from . import causes, places, torch_calls, torch_training
+from ..frameworks.torch import compat
+from . import causes, opnames, places, torch_calls, torch_modes, torch_training
 from .operands import Kinds, Operand
 from .ops import Op
 from .session import Session, Tracer
 from .torch_calls import Call, Operator, describe, floats_in
-from .torch_sites import Sites, is_clipping, sequence_number
+from .torch_sites import Sites, is_clipping
 from .training import is_bad
 
 _LARGEST_SAVED = 1 << 16  # Elements of an in-place op's input that are copied, for the finding.
@@ -26,25 +26,23 @@ _LARGEST_SAVED = 1 << 16  # Elements of an in-place op's input that are copied, 
 class TorchTracer(Tracer):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
-        self.sites = Sites(session)
+        self.sites, self._has_mode = Sites(session), False
         self.any_flags = registry.any_loaded(dispatch.has_overflow_flag)
 
     @contextlib.contextmanager
     def running(self, *, first: bool) -> Iterator[None]:
-        mode = _Mode(self)
         with contextlib.ExitStack() as stack:
             if first:
                 stack.enter_context(torch_training.hooks())
-                stack.enter_context(mode)
-            else:  # Entering would also save and restore flags that all threads share.
-                _python_dispatch._push_mode(mode)
-                stack.callback(_python_dispatch._pop_mode)
+            with self.session.containing("all of torch"):  # Harm can be seen without it.
+                stack.enter_context(torch_modes.pushed(_Mode(self)))
+                self._has_mode = True
             yield
 
     def operand(self, tensor: Any) -> Operand | None:
         if not isinstance(tensor, torch.Tensor):
             return None
-        with _python_dispatch._disable_current_modes():
+        with torch_modes.suspended() if self._has_mode else contextlib.nullcontext():
             return self._named(torch_calls.operand(tensor), tensor)
 
     def looking(self, name: str) -> Op:
@@ -53,29 +51,57 @@ class TorchTracer(Tracer):
     def run(self, func: Any, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         """Runs an operator that needs more than a look at its results."""
         role = operator.role
-        arguments, before = Call.ordered(operator, args, kwargs), {}
-        for place in operator.saved:
-            for tensor in floats_in(arguments[place]):
-                before[id(tensor)] = _saved(tensor)
-        call = Call(func, operator, arguments, before)
-        if role:
-            self._before(call, operator, arguments)
+        try:
+            arguments, before = Call.ordered(operator, args, kwargs), {}
+            for place in operator.saved:
+                for tensor in floats_in(arguments[place]):
+                    before[id(tensor)] = _saved(tensor)
+            call = Call(func, operator, arguments, before)
+            if role:
+                self._before(call, operator, arguments)
+            watch = self._watch(arguments) if self.any_flags and role != "entry" else None
+        except Exception as error:
+            return self.run_untraced(func, operator.name, args, kwargs, error)
 
-        watch = self._watch(arguments) if self.any_flags and role != "entry" else None
         try:
             result = func(*args, **kwargs)
         except Exception as error:
             self.crashed(call, operator, error)
             raise
-        if 0 in operator.written and _is_tracked_view(args[0]):  # A CopySlices node comes next.
-            self.sites.record(operator.name, sequence_number() + 1)
-        if role in ("empty", "communication"):
-            self._foresee(call, operator, result if role == "empty" else args)
-        elif operator.written == (0,) and result is args[0] and watch is None:
-            if self.session.wants_every_op or is_bad(result) or self.is_marked(result):
+        try:
+            if 0 in operator.written and _is_tracked_view(args[0]):  # A CopySlices node is next.
+                self.sites.record(operator.name, compat.next_node_number() + 1)
+            if role in ("empty", "communication"):
+                self._foresee(call, operator, result if role == "empty" else args)
+            elif operator.written == (0,) and result is args[0] and watch is None:
+                if self.session.wants_every_op or is_bad(result) or self.is_marked(result):
+                    self.look(call, operator, result)
+            elif watch is None or watch.may_have_overflowed() or self.is_marked(arguments):
                 self.look(call, operator, result)
-        elif watch is None or watch.may_have_overflowed() or self.is_marked(arguments):
-            self.look(call, operator, result)
+        except Exception as error:
+            self.failed(operator.name, error, floats_in(result))
+        return result
+
+    def run_untraced(
+        self, func: Any, name: str, args: Any, kwargs: dict[str, Any], error: Exception
+    ) -> Any:
+        self.failed(name, error)
+        result = func(*args, **kwargs)
+        self.failed(name, error, floats_in(result))
+        return result
+
+    def run_opaque(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Runs a higher-order operator, such as cond, whose inside is hidden."""
+        result = func(*args, **kwargs)
+        if self.session.is_on:
+            operator = Operator(name, plain=True, is_view=False, role="opaque")
+            try:
+                if (number := compat.next_node_number()) > self.sites.local.seen:
+                    self.sites.record(name, number)
+                inputs = list(floats_in([args, [*kwargs.values()]]))
+                self.look(Call(func, operator, inputs, {}), operator, result)
+            except Exception as error:
+                self.failed(name, error, floats_in(result))
         return result
 
     def _before(self, call: Call, operator: Operator, arguments: list[Any]) -> None:
@@ -186,17 +212,21 @@ class TorchTracer(Tracer):
             pointwise=operator.pointwise,
             in_place=bool(operator.written),
             enters=operator.role == "entry",
+            is_opaque=operator.role == "opaque",
             settings=call.settings(),
         )
 
     def _named(self, operand: Operand | None, tensor: Any) -> Operand | None:
-        """A weight that is bad for no known reason is not a bad sample."""
+        """A weight or a buffer that is bad for no known reason is not a bad sample."""
         if operand is not None and operand.kinds and not self.is_marked([tensor]):
-            base = tensor if getattr(tensor, "_base", None) is None else tensor._base
-            if isinstance(base, torch.nn.Parameter):
+            base = compat.base_of(tensor) if isinstance(tensor, torch.Tensor) else None
+            base = tensor if base is None else base
+            is_parameter = isinstance(base, torch.nn.Parameter)
+            if is_parameter or operand.kinds & Kinds.NAN:  # A buffer's Inf may well be a mask.
                 site = self.sites.locate("")[0]
                 name = places.tensor_path(lambda each: each is base, site, self.session.model)
-                operand.name = name or self.session.parameter_name(base) or "a parameter"
+                name = name or self.session.parameter_name(base)
+                operand.name = name or ("a parameter" if is_parameter else "")
         return operand
 
     def _buffer_name(self, tensor: Any, op: Op) -> str | None:
@@ -238,26 +268,23 @@ class TorchTracer(Tracer):
         return dispatch.Watch(str(first.device))
 
 
-class _Mode(_python_dispatch.TorchDispatchMode):  # type: ignore[misc]
-    supports_higher_order_operators = True
-
+class _Mode(compat.Mode):
     def __init__(self, tracer: TorchTracer) -> None:
         super().__init__()
         self._tracer, self._session, self._sites = tracer, tracer.session, tracer.sites
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Nothing is compiled during a trace, and the wrapper is slow.
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        kwargs, tracer = kwargs or {}, self._tracer
         if not self._session.is_on:
             return func(*args, **kwargs)
-        if types and any(map(_unwraps_itself, types)):
-            return NotImplemented  # We are called again, with the tensors inside.
-        operator, tracer = describe(func), self._tracer
-        if (number := sequence_number()) > self._sites.local.seen:
-            self._sites.record(operator.name, number)
+        try:
+            if types and any(map(_unwraps_itself, types)):
+                return NotImplemented  # We are called again, with the tensors inside.
+            operator = describe(func)
+            if (number := compat.next_node_number()) > self._sites.local.seen:
+                self._sites.record(operator.name, number)
+        except Exception as error:
+            return tracer.run_untraced(func, opnames.plain(str(func)), args, kwargs, error)
         if operator.is_view:
             return func(*args, **kwargs)
         if not operator.plain or tracer.any_flags:
@@ -269,13 +296,14 @@ class _Mode(_python_dispatch.TorchDispatchMode):  # type: ignore[misc]
                 Call(func, operator, Call.ordered(operator, args, kwargs), {}), operator, error
             )
             raise
-        any_bad = (
-            is_bad(result) if type(result) is torch.Tensor else any(map(is_bad, floats_in(result)))
-        )
-        if any_bad or self._session.wants_every_op:
-            tracer.look(
-                Call(func, operator, Call.ordered(operator, args, kwargs), {}), operator, result
-            )
+        try:
+            is_one = type(result) is torch.Tensor
+            any_bad = is_bad(result) if is_one else any(map(is_bad, floats_in(result)))
+            if any_bad or self._session.wants_every_op:
+                call = Call(func, operator, Call.ordered(operator, args, kwargs), {})
+                tracer.look(call, operator, result)
+        except Exception as error:
+            tracer.failed(operator.name, error, floats_in(result))
         return result
 
 
@@ -286,7 +314,7 @@ def _unwraps_itself(cls: type) -> bool:
 
 
 def _is_tracked_view(tensor: Any) -> bool:
-    is_view = isinstance(tensor, torch.Tensor) and tensor._is_view()
+    is_view = isinstance(tensor, torch.Tensor) and compat.base_of(tensor) is not None
     return bool(is_view and tensor.requires_grad and torch.is_grad_enabled())
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..errors import UnreadableError
-from ..frameworks.torch import memory
+from ..frameworks.torch import compat, memory
 from . import opnames
 from .operands import Operand, Storage
 
@@ -69,9 +69,7 @@ class Operator(NamedTuple):
 
 @functools.cache
 def describe(func: Any) -> Operator:
-    schema = getattr(func, "_schema", None)
-    if schema is None:  # A higher-order operator, such as cond.
-        return Operator(func.name(), plain=True, is_view=False)
+    schema = compat.schema_of(func)
     namespace, _, name = schema.name.partition("::")
     short, arguments = opnames.plain(name), schema.arguments
     names = tuple(argument.name for argument in arguments)
@@ -95,7 +93,7 @@ def describe(func: Any) -> Operator:
     # may copy.
     composite = False
     with contextlib.suppress(RuntimeError):  # Size queries are not in the dispatcher's table.
-        composite = func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+        composite = func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
     aliases = any(result.alias_info and not result.alias_info.is_write for result in schema.returns)
     is_view = not role and (
         short in _NO_NEW_VALUES
@@ -237,7 +235,7 @@ class Call:
                 holder[key].masked_fill_(torch.from_numpy(mask).to(holder[key].device), 1)
             elif mask is not None and mask.any():
                 holder[key] = 1.0
-        schema = self._func._schema.arguments
+        schema = compat.schema_of(self._func).arguments
         given = [
             (a, value)
             for a, value in zip(schema, arguments, strict=True)

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import array
 import collections
+import functools
+import inspect
 import itertools
 import os
 import re
 import threading
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
 
-from . import places
+from ..frameworks.torch import compat
+from . import patches, places
 from .places import Line, Site
 from .session import Session
 
-_MODULE_CALL = torch.nn.Module._call_impl.__code__
-_FUNCTION_APPLY = torch.autograd.Function.apply.__code__
+_MODULE_CALL = torch.nn.Module.__call__.__code__
+_STARTS_BACKWARD = torch.autograd.__file__
 _TORCH = os.path.dirname(torch.__file__)
 _CLIPPING = os.path.join(_TORCH, "nn", "utils", "clip_grad.py")
 _CHECKPOINT = os.path.join(_TORCH, "utils", "checkpoint.py")
@@ -28,8 +32,6 @@ _OPTIMIZING = (
 )
 _RING = 1 << 18  # Nodes of one graph that can be traced back to their lines.
 _MOST_SITES = (1 << 16) - 1
-
-sequence_number = torch.autograd._get_sequence_nr
 
 
 class _Ring:
@@ -51,7 +53,7 @@ class _Ring:
 
 class _PerThread(threading.local):
     def __init__(self) -> None:
-        self.seen = sequence_number()
+        self.seen = compat.next_node_number()
         self.ring: _Ring | None = None
 
 
@@ -72,17 +74,9 @@ class Sites:
             local.ring = _Ring(min(local.seen, end - 1))
             self._rings.append(local.ring)
         local.seen = end
-        frame = None
-        if (
-            not torch.is_grad_enabled()
-        ):  # The node is a custom Function's, and we are in its forward.
-            frame = next((f for f in places.frames() if f.f_code is _FUNCTION_APPLY), None)
-        site = places.here(
-            op if frame is None else frame.f_locals["cls"].__name__,
-            _MODULE_CALL,
-            frame,
-            self._session.model,
-        )
+        # With gradients off, the node is a custom Function's, and we are in its forward.
+        op, frame = (None if torch.is_grad_enabled() else _custom_function()) or (op, None)
+        site = places.here(op, _MODULE_CALL, frame, self._session.model)
         local.ring.fill(end, self._slots.get(site) or self._new_slot(site))
 
     def _new_slot(self, site: Site) -> int:
@@ -105,11 +99,11 @@ class Sites:
 
     def locate(self, op: str) -> tuple[Site, str]:
         """Grad mode does not tell the phase under create_graph or checkpointing; the stack does."""
-        site, node = places.here(op, _MODULE_CALL), torch._C._current_autograd_node()
+        site, node = places.here(op, _MODULE_CALL), compat.running_node()
         hand_written = None
         for frame in places.frames():
             code = frame.f_code
-            if code.co_name == "_engine_run_backward":
+            if code.co_filename == _STARTS_BACKWARD:
                 break
             if code.co_filename == _CHECKPOINT or code is places.run_closure.__code__:
                 return site, "forward"
@@ -128,11 +122,31 @@ class Sites:
     def _forward_site(self, node: Any) -> Site | None:
         """Numbers are per thread, and a node does not say which thread made it."""
         rings = [*filter(None, [self.local.ring]), *reversed(self._rings)]
-        slots = (ring.get(node._sequence_nr()) for ring in rings)
+        slots = (ring.get(compat.number_of_node(node)()) for ring in rings)
         sites = [self._sites[slot] for slot in slots if slot is not None]
         wanted = _op_of(node).replace("_", "").lower()
         matching = (site for site in sites if site.op.replace("_", "").lower() == wanted)
         return next(matching, sites[0] if sites else None)
+
+
+def _custom_function() -> tuple[str, FrameType | None] | None:
+    """The name of the autograd.Function whose forward is running, and the frame that called it."""
+    for frame in places.frames():
+        if (name := _function_with(code := frame.f_code)) is not None:
+            context = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+            if isinstance(context, torch.autograd.function.FunctionCtx):  # Classes can share code.
+                name = type(context).__name__.removesuffix("Backward")
+            return name, frame.f_back
+    return None
+
+
+@functools.lru_cache(maxsize=4096)
+def _function_with(forward: CodeType) -> str | None:
+    """``Function.apply`` itself may be native code, which leaves no frame."""
+    for cls in patches.family(torch.autograd.Function):
+        if getattr(inspect.unwrap(vars(cls).get("forward", id)), "__code__", None) is forward:
+            return cls.__name__
+    return None
 
 
 def is_clipping() -> bool:

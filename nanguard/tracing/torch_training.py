@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.optim import optimizer as optimizers
 
+from ..frameworks.torch import compat
 from ..frameworks.torch.adapter import optimizer_parameters
 from . import patches, places
 from .operands import Kinds
@@ -18,11 +19,11 @@ from .training import is_bad
 if TYPE_CHECKING:
     from .torch import TorchTracer
 
+_HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+
 
 @patches.shared
 def hooks(undo: contextlib.ExitStack) -> None:
-    # A compiled function that is called under a dispatch mode would stay eager for good.
-    undo.enter_context(torch.compiler.set_stance("force_eager"))
     for handle in (
         optimizers.register_optimizer_step_pre_hook(_before_step),
         optimizers.register_optimizer_step_post_hook(_after_step),
@@ -47,15 +48,18 @@ def _tracer() -> Any:
 
 def _backward(tracer: TorchTracer, backward: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
     # Reentrant checkpointing calls this from within a backward pass.
-    if not tracer.session.is_on or torch._C._current_graph_task_id() != -1:
+    session = tracer.session
+    if not session.is_on or compat.running_pass() != -1:
         return backward(tensors, *args, **kwargs)
     given = tensors if isinstance(tensors, (list, tuple)) else [tensors]
     losses = [each for each in given if isinstance(each, torch.Tensor)]
-    tracer.training.before_backward(loss for loss in losses if loss.numel() == 1)
-    seen = tracer.session.bad_outputs
+    with session.containing("backward"):
+        tracer.training.before_backward(loss for loss in losses if loss.numel() == 1)
+    seen = session.bad_outputs
     result = backward(tensors, *args, **kwargs)
-    if tracer.session.bad_outputs != seen:
-        tracer.training.after_backward(_leaves(losses))
+    if session.bad_outputs != seen or session.gaps.events:
+        with session.containing("backward"):
+            tracer.training.after_backward(_leaves(losses))
     return result
 
 
@@ -77,20 +81,17 @@ def _zero_grad(tracer: TorchTracer, zero_grad: Any, *args: Any, **kwargs: Any) -
 def _scaler_step(
     tracer: TorchTracer, step: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    result = step(scaler, optimizer, *args, **kwargs)
-    if scaler.is_enabled():
-        flags = scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"].values()
-        if any(flag.item() for flag in flags):
-            tracer.training.skipped(
-                optimizer, _named(tracer, optimizer), is_hopeless=scaler.get_scale() < 1
-            )
-    return result
+    take = functools.partial(step, scaler, optimizer, *args, **kwargs)
+    if not scaler.is_enabled():
+        return take()
+    return tracer.training.scaler_step(take, optimizer, _named(tracer, optimizer), scaler.get_scale)
 
 
 def _escape(tracer: TorchTracer, convert: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     result = convert(tensor, *args, **kwargs)
-    if tracer.session.is_on and is_bad(tensor) and (operand := tracer.operand(tensor)):
-        tracer.session.blame.escape(operand, tracer.looking(convert.__name__))
+    with tracer.session.containing(convert.__name__):
+        if tracer.session.is_on and is_bad(tensor) and (operand := tracer.operand(tensor)):
+            tracer.session.blame.escape(operand, tracer.looking(convert.__name__))
     return result
 
 
@@ -100,21 +101,18 @@ def _buffer_set(module: Any, name: str, tensor: Any) -> None:
     if (
         tracer
         and tracer.session.is_on
-        and module._buffers.get(name) is not None
+        and compat.buffers_of(module).get(name) is not None
         and tensor is not None
     ):
         session = tracer.session
-        session.report(session.assess(tensor, name, f"stays in the buffer {name}", kinds=Kinds.NAN))
+        with session.containing(f"the assignment to {name}"):
+            what = f"stays in the buffer {name}"
+            session.report(session.assess(tensor, name, what, kinds=Kinds.NAN))
 
 
 def _is_inner_step(optimizer: Any) -> bool:
     """A subclass's or a wrapper's ``step`` may call another."""
-    steps = [
-        f
-        for f in places.frames()
-        if f.f_code.co_name == "wrapper" and f.f_code.co_filename == optimizers.__file__
-    ]
-    return len(steps) > 1
+    return sum(frame.f_code is _HOOKED_STEP for frame in places.frames()) > 1
 
 
 def _will_skip(optimizer: Any) -> bool:
@@ -128,8 +126,9 @@ def _before_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
         return None
 
     def judge() -> None:
-        if not _will_skip(optimizer):
-            tracer.training.before_step(_named(tracer, optimizer))
+        with tracer.session.containing("the optimizer's step"):
+            if not _will_skip(optimizer):
+                tracer.training.before_step(_named(tracer, optimizer))
 
     closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
     if not callable(closure):
@@ -153,16 +152,18 @@ def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
     tracer = _tracer()
     if not tracer or _is_inner_step(optimizer) or _will_skip(optimizer):
         return
+    has_gaps = bool(tracer.session.gaps.events)  # A bad value may then have no mark.
 
     def written() -> Iterator[tuple[str, Any]]:
         for number, parameter in optimizer_parameters(optimizer):
             state = optimizer.state.get(parameter, {})
             for key, tensor in (("", parameter), *state.items()):
-                if isinstance(tensor, torch.Tensor) and tracer.is_marked(tensor):
+                if isinstance(tensor, torch.Tensor) and (has_gaps or tracer.is_marked(tensor)):
                     name = tracer.training.name_of(parameter, f"parameter {number}")
                     yield (f"{key} of {name}" if key else name), tensor
 
-    tracer.training.after_step(optimizer, written())
+    with tracer.session.containing("the optimizer's step"):
+        tracer.training.after_step(optimizer, written())
 
 
 def _named(tracer: TorchTracer, optimizer: Any) -> Iterator[tuple[str, Any]]:

@@ -25,6 +25,7 @@ class Training:
 
     def __init__(self, session: Session) -> None:
         self._session = session
+        self._updates = 0
         self._held: Harm | None = None
         """A bad loss or clipping norm, until a step is taken or given up."""
         self._skipped_loss: Harm | None = None
@@ -62,12 +63,25 @@ class Training:
         self._session.report(held or self._first(gradients, what, any_inf=True))
 
     def after_step(self, optimizer: Any, written: Named) -> None:
-        self._bad_losses_skipped = 0
+        self._bad_losses_skipped, self._updates = 0, self._updates + 1
         try:
-            if self._session.is_on and self._session.blame.ledger.entries:
-                self._session.report(self._first(written, "reached {} in the optimizer's step"))
+            session = self._session
+            if session.is_on and (session.blame.ledger.entries or session.gaps.events):
+                session.report(self._first(written, "reached {} in the optimizer's step"))
         finally:
             self._count(optimizer)
+
+    def scaler_step(
+        self, step: Callable[[], Any], optimizer: Any, gradients: Named, scale: Callable[[], float]
+    ) -> Any:
+        """Runs a scaler's ``step``, which has skipped if it returns with no update made."""
+        updates = self._updates
+        result = step()
+        # In a replay it is the guard that leaves steps out.
+        if self._updates == updates and not self._session.options.is_silent:
+            with self._session.containing("the scaler's step"):
+                self.skipped(optimizer, gradients, is_hopeless=scale() < 1)
+        return result
 
     def skipped(self, optimizer: Any, gradients: Named, *, is_hopeless: bool) -> None:
         """A scaler's overflow is routine, until backing off has failed to cure it."""

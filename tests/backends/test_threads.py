@@ -113,7 +113,7 @@ def test_more_than_2_to_the_31_elements():
     assert ng.unscale_(array[-3 :: -(1 << 20)], 2.0) is True
 
 
-@pytest.mark.parametrize("module", ["frameworks/torch.py", "cpu/__init__.py"])
+@pytest.mark.parametrize("module", ["frameworks/torch/adapter.py", "cpu/__init__.py"])
 def test_a_fork_during_another_threads_first_call_does_not_hang(module):
     run_python(f"""
         import os, signal, sys, threading, time, torch, nanguard as ng

@@ -1,4 +1,3 @@
-import flax.nnx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +7,7 @@ import pytest
 import torch
 
 import nanguard as ng
-from support import INF, NAN
+from support import INF, NAN, import_nnx
 from support.training import assert_same, batch, line_of, start, state
 
 
@@ -153,13 +152,14 @@ def test_state_that_is_updated_in_place_is_put_back_or_else_raised():
     weights = np.ones(2)
     ng.Guard(on_nonfinite="skip")(lambda w: np.subtract(w, np.log(-w), out=w).sum())(weights)
     assert weights.tolist() == [1, 1]
+    nnx = import_nnx()
 
     def step(layer):
         layer.kernel[...] *= jnp.nan
         return layer.kernel[...].sum()
 
     with pytest.raises(ng.NonFiniteError, match=r"'layer\.kernel.* is bad already"):
-        ng.Guard(on_nonfinite="skip")(step)(flax.nnx.Linear(1, 1, rngs=flax.nnx.Rngs(0)))
+        ng.Guard(on_nonfinite="skip")(step)(nnx.Linear(1, 1, rngs=nnx.Rngs(0)))
 
 
 def test_an_inf_that_was_put_in_the_results_on_purpose_is_no_incident():

@@ -7,6 +7,7 @@ import sys
 import textwrap
 
 import numpy as np
+import pytest
 
 from nanguard.testing.expected import as_float64, assert_same_values, assert_stats, unscaled
 
@@ -22,6 +23,11 @@ def values(shape, *bad, dtype=np.float32):
     for index, value in bad:
         array[index] = value
     return array
+
+
+def import_nnx():
+    """Flax uses private names of JAX too, and its latest release may not import with JAX's."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
 def run(*arguments, cwd=None, timeout=240, **environment):

@@ -2,11 +2,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import lax
 
 import nanguard as ng
-from support import INF, NAN
+from support import INF, NAN, import_nnx
 
 
 def root(x):
@@ -90,6 +89,7 @@ def test_results_effects_and_compilation_are_unchanged():
 
 
 def test_a_flax_model_made_before_the_trace_can_be_changed_in_it():
+    nnx = import_nnx()
     model = nnx.BatchNorm(2, rngs=nnx.Rngs(0))
     assert ng.explain(model, jnp.ones((3, 2))) is None
     assert ng.explain(model, jnp.full((3, 2), 1e30)).phase == "forward"

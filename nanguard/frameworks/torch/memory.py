@@ -27,6 +27,8 @@ from ...views import (
     unpack,
 )
 from ..base import has_backend, unknown_dtype, via_host
+from ..private import require
+from . import compat
 
 PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
 FORMAT_OF = {
@@ -72,7 +74,7 @@ def dense(tensor: Any, on_cpu: bool = False) -> Buffer:
     if on_cpu or tensor.is_cpu:
         buffer = Buffer(address, fmt, shape, strides, (tensor, storage), True)
     else:
-        stream = torch._C._cuda_getCurrentRawStream(tensor.device.index) if tensor.is_cuda else 0
+        stream = compat.raw_stream(tensor.device.index) if tensor.is_cuda else 0
         place = str(tensor.device), False, stream
         buffer = Buffer(address, fmt, shape, strides, tensor.detach(), True, *place)
     if 0 not in shape:
@@ -90,17 +92,17 @@ def _unwrap(tensor: Any) -> Any:
         raise UnreadableError(
             "it is a lazy parameter, and has no values until the first forward pass"
         )
-    if isinstance(tensor, torch._subclasses.FakeTensor):
+    if isinstance(tensor, compat.FakeTensor):
         raise UnreadableError("it is a fake tensor, which has a shape but no values")
-    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        if torch._is_functional_tensor(tensor):
-            torch._sync(tensor)
-        tensor = torch._C._functorch.get_unwrapped(tensor)
+    while compat.is_transformed(tensor):
+        if compat.is_functional(tensor):
+            compat.apply_pending_writes(tensor)
+        tensor = compat.untransformed(tensor)
     sharded = sys.modules.get("torch.distributed.tensor")
     if sharded and isinstance(tensor, sharded.DTensor):
-        return _unwrap(tensor._local_tensor)
-    collectives = sys.modules.get("torch.distributed._functional_collectives")
-    if collectives and isinstance(tensor, collectives.AsyncCollectiveTensor):
+        with torch.no_grad():
+            return _unwrap(tensor.to_local())
+    if hasattr(type(tensor), "trigger_wait"):  # The result of a collective that is under way.
         return _unwrap(tensor.trigger_wait())
     if tensor.is_meta:
         raise UnreadableError("it is on the meta device, which holds shapes but no values")
@@ -120,13 +122,15 @@ def holder(tensor: Any) -> Any:
 
 def parts(tensor: Any) -> list[Any]:
     """The dense tensors that hold the values, for unscaling."""
-    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+    if compat.is_transformed(tensor):
         raise UnreadableError("it is inside a torch.func transform; unscale the transform's result")
     tensor = _unwrap(tensor)
     if tensor.is_nested:
         return list(tensor.detach().unbind()) or [torch.empty(0, dtype=tensor.dtype)]
     if tensor.is_mkldnn:
         raise UnreadableError("its mkldnn layout is opaque; call to_dense() first")
+    if tensor.is_sparse:
+        require(compat.sparse_values)  # What stands in for it gives a copy.
     return [tensor if tensor.layout is torch.strided else _stored_values(tensor)]
 
 
@@ -146,7 +150,7 @@ def view(tensor: Any) -> View:
         return _sparse(tensor)
     if tensor.dtype == _FLOAT4_PAIRS:
         return _float4(tensor, device)
-    if tensor._is_zerotensor() and tensor.dtype in FORMAT_OF:
+    if compat.is_zero_tensor(tensor) and tensor.dtype in FORMAT_OF:
         return dense(torch.zeros((), dtype=tensor.dtype, device=device).expand(shape))
     buffer = dense(tensor)
     if tensor.is_neg() and not tensor.is_complex():
@@ -160,7 +164,7 @@ def _on_host(tensor: Any) -> Any:
 
 def _stored_values(tensor: Any) -> Any:
     # `values()` refuses an uncoalesced tensor, which is what a sparse gradient is.
-    return tensor._values() if tensor.is_sparse else tensor.detach().values()
+    return compat.sparse_values(tensor) if tensor.is_sparse else tensor.detach().values()
 
 
 def _sparse(tensor: Any) -> Composite:
@@ -171,7 +175,7 @@ def _sparse(tensor: Any) -> Composite:
         return dense(stored.cpu())
 
     if tensor.is_sparse:
-        indices = functools.cache(lambda: dense(tensor._indices().cpu()).as_array())
+        indices = functools.cache(lambda: dense(compat.sparse_indices(tensor).cpu()).as_array())
         return sparse(values, shape, on_host, lambda entries: list(indices()[:, entries]))
     piece = Piece(values, scattered(on_host, lambda at: _compressed_coordinates(tensor, at)))
     return Composite(values.format.name, tuple(shape), values.device, lambda: [piece])

@@ -128,7 +128,9 @@ def angle_between_equal_directions():
     """https://github.com/geoopt/geoopt/pull/79"""
     points = nn.Parameter(torch.tensor([[0.6, 0.8], [0.0, 2.0]]))
     cosine = nn.functional.normalize(points) @ torch.tensor([0.0, 1.0])
-    cosine = cosine.clamp(-1.0, 1.0)
+    cosine = cosine.minimum(
+        torch.tensor(1.0)
+    )  # At its bound, clamp's slope depends on the version.
     angle = cosine.acos()  # culprit
     return _step([points], angle.mean())
 

@@ -6,10 +6,10 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from ..errors import UnreadableError
-from ..formats import Format
-from ..views import View
-from .base import Adapter, Destination, Member
+from ...errors import UnreadableError
+from ...formats import Format
+from ...views import View
+from ..base import Adapter, Destination, Member
 
 
 class TransformersAdapter(Adapter):

@@ -1,0 +1,51 @@
+"""Every name of JAX's that nanguard uses and JAX does not promise to keep.
+
+``jax.extend`` is open to libraries, and makes no such promise either.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import jax
+
+from ..private import PrivateNames, Unsupported
+
+NAMES = PrivateNames("jax")
+_TRACING = "JAX's operations are not traced"
+_REPLAYING = "a compiled call is traced as a whole, and not operation by operation"
+
+
+def _in_core(name: str, lost: str) -> Any:
+    return NAMES.find(f"jax.extend.core:{name}", f"jax._src.core:{name}", lost=lost)
+
+
+eval_trace = NAMES.find("jax._src.core:eval_trace", lost=_TRACING)
+EvalTrace = NAMES.find("jax._src.core:EvalTrace", lost=_TRACING)
+find_top_trace = _in_core("find_top_trace", _TRACING)
+set_current_trace = _in_core("set_current_trace", _TRACING)
+trace_state = _in_core("get_opaque_trace_state", _TRACING)
+current_source = NAMES.find(
+    "jax.extend.source_info_util:current", "jax._src.source_info_util:current", lost=_TRACING
+)
+
+Literal = _in_core("Literal", _REPLAYING)
+jaxprs_in_params = _in_core("jaxprs_in_params", _REPLAYING)
+jaxpr_as_fun = _in_core("jaxpr_as_fun", _REPLAYING)
+
+FRONT_ENDS = tuple(
+    os.path.join(os.path.dirname(jax.__file__), "_src", name, "")
+    for name in ("numpy", "nn", "scipy")
+)
+"""The folders of the functions that users call, as against the machinery behind them."""
+
+
+def scan_counts(params: dict[str, Any], args: Any) -> tuple[int, int]:
+    """How many of a scan's arguments are constant, and how many of the rest are carried."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    if "ft_in" in params:
+        constant, carried, _ = params["ft_in"].update(args).unpack()
+        return len(constant), len(carried)
+    raise Unsupported(NAMES.message("num_consts or ft_in for a scan", _REPLAYING))

@@ -1,0 +1,1 @@
+"""Lightning: the private names that its callback relies on."""

@@ -1,0 +1,32 @@
+"""The names that nanguard uses, and that Lightning and torchmetrics do not promise to keep."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from ..private import PrivateNames
+
+NAMES = PrivateNames("lightning" if "lightning" in sys.modules else "pytorch_lightning")
+METRICS = PrivateNames("torchmetrics")
+_REPLAYING = "a guard cannot replay a step without moving the trainer's counters"
+
+optimizers_of = NAMES.attribute("Strategy._lightning_optimizers", lost=_REPLAYING)
+_COUNTERS = {
+    name: NAMES.attribute(f"LightningOptimizer.{name}", lost=_REPLAYING)
+    for name in ("_on_before_step", "_on_after_step")
+}
+_update_count = METRICS.attribute("Metric._update_count", lost=_REPLAYING)
+TOGGLED = "_param_requires_grad_state"
+"""Where a module remembers what ``toggle_optimizer`` froze."""
+
+
+def step_counters(optimizer: Any) -> list[str]:
+    """The names of the methods by which it counts the trainer's global step."""
+    return [name for name, get in _COUNTERS.items() if get(optimizer) is not None]
+
+
+def state_names(metric: Any) -> list[str]:
+    """Of the attributes that an update changes."""
+    _update_count(metric)
+    return [*metric.metric_state, "_update_count"]

@@ -1,0 +1,194 @@
+"""Every name of torch's that nanguard uses and torch does not promise to keep."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from ..private import Missing, PrivateNames, always
+
+NAMES = PrivateNames("torch")
+_find, _attribute = NAMES.find, NAMES.attribute
+
+# Tensors
+
+base_of = _find(
+    "torch:Tensor._base.__get__",
+    lost="a view of a weight is not known to be one",
+    otherwise=always(None),
+)
+BASE = "_base"
+"""For the CPU backend, which reads it by name."""
+increment_version = _find(
+    "torch:_C._increment_version", otherwise=torch.autograd.graph.increment_version
+)
+_ever_new = itertools.count(-1, -1)
+version_of = _find(
+    "torch:Tensor._version.__get__",
+    lost="writes to a tensor cannot be seen: a guard copies all arguments, and MasterWeights "
+    "cannot be used",
+    otherwise=lambda tensor: next(_ever_new),
+)
+raw_stream = _find(
+    "torch:_C._cuda_getCurrentRawStream",
+    otherwise=lambda index: torch.cuda.current_stream(index).cuda_stream,
+)
+# Without these two, such tensors are still refused, for having no memory.
+FakeTensor = _find("torch._subclasses:FakeTensor", otherwise=())
+is_zero_tensor = _find("torch:Tensor._is_zerotensor", otherwise=always(False))
+
+_IN_SPARSE = "sparse tensors are copied to be read, and cannot be unscaled"
+sparse_values = _find(
+    "torch:Tensor._values", lost=_IN_SPARSE, otherwise=lambda x: x.detach().coalesce().values()
+)
+_sparse_indices = _find("torch:Tensor._indices", lost=_IN_SPARSE)
+if isinstance(_sparse_indices, Missing):  # The values must be in the order of the indices.
+    sparse_values = Missing(_sparse_indices.message, lambda x: x.detach().coalesce().values())
+
+
+def sparse_indices(tensor: Any) -> Any:
+    is_copied = isinstance(sparse_values, Missing)
+    return tensor.coalesce().indices() if is_copied else _sparse_indices(tensor)
+
+
+_IN_TRANSFORMS = "tensors cannot be read inside a torch.func transform"
+is_transformed = _find(
+    "torch:_C._functorch.is_functorch_wrapped_tensor", otherwise=always(False)
+)  # They too are refused for having no memory.
+untransformed = _find("torch:_C._functorch.get_unwrapped", lost=_IN_TRANSFORMS)
+is_functional = _find("torch:_is_functional_tensor", lost=_IN_TRANSFORMS)
+apply_pending_writes = _find("torch:_sync", lost=_IN_TRANSFORMS)
+
+locate_shard = NAMES.later(
+    "torch.distributed.tensor._utils:compute_local_shape_and_global_offset",
+    lost="a bad value in a DTensor is placed within its shard, and not within the whole",
+    otherwise=always(((), ())),
+)
+
+# Modules
+
+_MODULE = torch.nn.Module()
+children_of = _attribute(
+    "Module._modules", otherwise=lambda module: dict(module.named_children()), sample=_MODULE
+)
+parameters_of = _attribute(
+    "Module._parameters",
+    otherwise=lambda module: dict(module.named_parameters(recurse=False)),
+    sample=_MODULE,
+)
+buffers_of = _attribute(
+    "Module._buffers",
+    otherwise=lambda module: dict(module.named_buffers(recurse=False)),
+    sample=_MODULE,
+)
+
+
+def bundle(modules: Mapping[str, Any]) -> Any:
+    """One module that holds several. ``add_module`` refuses names such as "train" and "a.b"."""
+    holder = torch.nn.Module()
+    children_of(holder).update(modules)
+    for name in modules.keys() - children_of(holder).keys():
+        holder.add_module(name, modules[name])
+    return holder
+
+
+COMPILED_CHILD = "_orig_mod"
+"""Under this name, what ``torch.compile`` returns holds the module that it was given."""
+
+
+def is_compiled(module: Any) -> bool:
+    return COMPILED_CHILD in children_of(module) or bool(vars(module).get("_compiled_call_impl"))
+
+
+def is_joined(module: Any) -> bool:
+    """Whether it is running under DistributedDataParallel's ``Join``."""
+    return bool(getattr(vars(module).get("_join_config"), "enable", False))
+
+
+compiler_callback = _find("torch:_C._dynamo.eval_frame.get_eval_frame_callback", otherwise=object)
+"""True while ``torch.compile`` watches the running frames. To say so always costs only time."""
+
+# Optimizers and scalers
+
+
+def note_step(optimizer: Any) -> None:
+    """Or a scheduler warns that it was called before the optimizer."""
+    optimizer._opt_called = True
+
+
+_IN_SCALERS = (
+    "a guard cannot replay a step that has a GradScaler, or keep the scale from falling when it "
+    "skips one"
+)
+scaler_states = _attribute("GradScaler._per_optimizer_states", lost=_IN_SCALERS)
+scale_of = _attribute("GradScaler._scale", lost=f"{_IN_SCALERS}; nanguard's cannot be used")
+unscale_hook = _find(
+    "torch.amp:GradScaler._unscale_grads_", lost="nanguard's GradScaler cannot be used"
+)
+
+
+def set_scaler_states(scaler: Any, states: Any) -> None:
+    scaler._per_optimizer_states = states
+
+
+@functools.cache
+def accelerator() -> str | None:
+    """The kind that torch was built for. To ask whether one is there would start its driver."""
+    try:
+        device = torch.accelerator.current_accelerator()
+    except RuntimeError:  # How torch 2.6 says that there is none.
+        return None
+    return None if device is None else str(device.type)
+
+
+# Autograd
+
+running_pass = _find(
+    "torch:_C._current_graph_task_id",
+    lost="a backward pass within another, as under reentrant checkpointing, counts as a new one",
+    otherwise=always(-1),
+)
+running_node = _find("torch:_C._current_autograd_node", lost="torch's operations are not traced")
+_BACKWARD_LINES = "an operation of a backward pass is not traced back to its forward line"
+next_node_number = _find(
+    "torch.autograd:_get_sequence_nr", lost=_BACKWARD_LINES, otherwise=always(0)
+)
+number_of_node = _attribute("Node._sequence_nr", lost=_BACKWARD_LINES, otherwise=always(always(-1)))
+
+# Without it, a guard replays each repeat of a fault to recognise it.
+shows_saved_tensors = _find("torch:_C._autograd.SavedTensor.unpack_hook") is not None
+
+
+def saved_tensors(node: Any) -> Iterator[Any]:
+    """Those that can be had as they are. To unpack a checkpoint's would run the model."""
+    for name in dir(node):
+        if name.startswith("_raw_saved_"):
+            with contextlib.suppress(RuntimeError, AttributeError):  # Freed by a backward pass.
+                saved = getattr(node, name)
+                for each in saved if isinstance(saved, tuple) else [saved]:
+                    if each.unpack_hook is None:
+                        yield each.data
+
+
+# Dispatch
+
+_TRACING = "torch's operations are not traced"
+DispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode", lost=_TRACING)
+push_mode = _find("torch.utils._python_dispatch:_push_mode", lost=_TRACING)
+pop_mode = _find("torch.utils._python_dispatch:_pop_mode", lost=_TRACING)
+mode_stack = _find("torch.utils._python_dispatch:_get_current_dispatch_mode_stack", lost=_TRACING)
+schema_of = _attribute("OpOverload._schema", lost=_TRACING)
+# To trace without it would lose the gradients of torch.cond and its kind.
+HigherOrderOperator = _find("torch._ops:HigherOrderOperator", lost=_TRACING)
+dispatch_higher_order = _find("torch._ops:HigherOrderOperator.dispatch", lost=_TRACING)
+
+
+class Mode(DispatchMode if isinstance(DispatchMode, type) else object):  # type: ignore[misc]
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Nothing is compiled under it, and the wrapper is slow.

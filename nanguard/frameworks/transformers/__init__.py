@@ -1,0 +1,1 @@
+"""transformers: its adapter, and the private names that nanguard relies on."""

@@ -1,0 +1,122 @@
+"""Puts the tracer's dispatch mode in, and takes it out where torch goes wrong under any mode."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..frameworks.private import require
+from ..frameworks.torch import compat
+from . import patches
+
+if TYPE_CHECKING:
+    from .torch import TorchTracer
+
+_TORCH = os.path.join(os.path.dirname(torch.__file__), "")
+
+
+class _PerThread(threading.local):
+    in_higher_order = False
+
+
+_local = _PerThread()
+
+
+@contextlib.contextmanager
+def pushed(mode: compat.Mode) -> Iterator[None]:
+    """Not ``with mode``, which also sets flags that all threads share."""
+    require(compat.DispatchMode, compat.push_mode, compat.pop_mode, compat.mode_stack)
+    require(compat.running_node, compat.HigherOrderOperator, compat.dispatch_higher_order)
+    with _hooks():
+        compat.push_mode(mode)
+        try:
+            yield
+        finally:
+            compat.pop_mode()
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """Without our modes. The program's own stay in force."""
+    stack = compat.mode_stack()
+    lowest = next((n for n, mode in enumerate(stack) if isinstance(mode, compat.Mode)), len(stack))
+    above = stack[lowest:]
+    others = [mode for mode in above if not isinstance(mode, compat.Mode)]
+    _exchange(above, others)
+    try:
+        yield
+    finally:
+        _exchange(others, above)
+
+
+def _exchange(old: list[Any], new: list[Any]) -> None:
+    for _ in old:
+        compat.pop_mode()
+    for mode in new:
+        compat.push_mode(mode)
+
+
+@patches.shared
+def _hooks(undo: contextlib.ExitStack) -> None:
+    # A compiled function that is called under a dispatch mode would stay eager for good.
+    undo.enter_context(torch.compiler.set_stance("force_eager"))
+    patches.wrap(undo, torch, "compile", "torch", _compile)
+    patches.wrap(undo, compat.HigherOrderOperator, "dispatch", "torch", _higher_order)
+    patches.wrap(undo, torch.Tensor, "as_subclass", "torch", _unseen)
+    new = patches.wrapped(torch.Tensor.__new__, "torch", _new)
+    patches.replace(undo, torch.Tensor, "__new__", staticmethod(new))
+
+
+@patches.shared
+def _compiling(undo: contextlib.ExitStack) -> None:
+    undo.enter_context(torch.compiler.set_stance("default"))
+
+
+def _compile(_: TorchTracer, compile: Any, *args: Any, **kwargs: Any) -> Any:
+    """cond, scan, flex_attention and their kind find what their functions close over by compiling.
+
+    Run eagerly, they fail, or lose the gradients of those tensors without a word.
+    """
+    compiled = compile(*args, **kwargs)
+    if not (kwargs.get("fullgraph") and sys._getframe(2).f_code.co_filename.startswith(_TORCH)):
+        return compiled
+
+    def really_compiled(*args: Any, **kwargs: Any) -> Any:
+        with suspended(), _compiling():
+            return compiled(*args, **kwargs)
+
+    return really_compiled
+
+
+def _higher_order(
+    tracer: TorchTracer, dispatch: Any, operator: Any, key: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Each counts as one op. It calls itself for each layer of torch, as autograd is one."""
+    run = functools.partial(dispatch, operator, key)
+    if _local.in_higher_order or torch.compiler.is_compiling():
+        return run(*args, **kwargs)
+    _local.in_higher_order = True
+    try:
+        with suspended():
+            return tracer.run_opaque(operator.name(), run, args, kwargs)
+    finally:
+        _local.in_higher_order = False
+
+
+def _new(tracer: TorchTracer, new: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    if cls is torch.Tensor:
+        return new(cls, *args, **kwargs)
+    return _unseen(tracer, new, cls, *args, **kwargs)
+
+
+def _unseen(_: TorchTracer, make: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A mode would make the result a plain Tensor, whose class could then not be changed."""
+    with suspended():
+        return make(*args, **kwargs)
