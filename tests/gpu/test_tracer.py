@@ -1,0 +1,41 @@
+"""The tracer's torch programs, with the device as torch's default."""
+
+import copy
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+import nanguard as ng
+from support import programs
+from support.programs import faulty, healthy, remedied, reported  # noqa: F401
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+OTHER_FRAMEWORKS = ("jax_", "numpy_", "paddle_")
+TIED_TO_THE_CPU = {
+    faulty.nan_in_batch: "torch.from_numpy ignores the default device",
+    faulty.worker_thread: "a new thread does not inherit the default device",
+    faulty.lightning_step: "it gives its Trainer accelerator='cpu'",
+}
+WITH_AUTOCAST = (faulty.batchnorm_stats_poisoned, healthy.gradscaler_overflow)
+PROGRAMS = [
+    program
+    for program in [*programs.FAULTY, *programs.HEALTHY]
+    if not program.__name__.startswith(OTHER_FRAMEWORKS) and program not in TIED_TO_THE_CPU
+]
+
+
+@pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.__name__)
+def test_verdict(program, device, monkeypatch):
+    monkeypatch.setattr(healthy, "MASKED", copy.deepcopy(healthy.MASKED).to(device))
+    if program in WITH_AUTOCAST:  # They name the CPU, which would leave a GPU in float32.
+        monkeypatch.setattr(torch, "autocast", lambda _, dtype: torch.amp.autocast(device, dtype))
+    if program is healthy.hf_gpt2_train_and_sample:
+        # Here, so that no tensor made on import lands on the device.
+        pytest.importorskip("transformers.models.gpt2.modeling_gpt2")
+    with torch.device(device):
+        # Untraced as well, because `explain` may stop a program before it returns.
+        assert {tensor.device.type for tensor in tree_leaves(program())} == {device}
+        problem = programs.judge(program, ng.explain)
+    assert problem is None, problem
