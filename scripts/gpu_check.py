@@ -53,7 +53,12 @@ class Result:
 def _sanitized(tool: str, cases: str) -> Step:
     # With CuPy's arrays and our kernels alone: the frameworks' would take most of the time.
     launcher = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "20"]
-    launcher += ["--kernel-name", "regex=^(find|stats|unscale|master)_", "--show-backtrace", "device"]
+    launcher += [
+        "--kernel-name",
+        "regex=^(find|stats|unscale|master)_",
+        "--show-backtrace",
+        "device",
+    ]
     # Libraries probe the driver with calls that are meant to fail, and each would count.
     launcher += ["--report-api-errors", "no"]
     tests = [_KERNEL_TESTS, "-k", f"test_conformance and cupy and ({cases})"]
@@ -62,7 +67,7 @@ def _sanitized(tool: str, cases: str) -> Step:
 
 
 _KERNEL_TESTS = "tests/gpu/test_on_gpu.py"
-_TORCH_TESTS = ["tests/gpu", "--ignore", _KERNEL_TESTS]
+_TORCH_TESTS = ["tests/gpu", "--ignore", _KERNEL_TESTS, "--ignore", "tests/gpu/test_script.py"]
 BUILD = Step(
     "build", BUILD_SECONDS, [sys.executable, "setup.py", "build", "--build-lib", "../site"]
 )
@@ -180,7 +185,8 @@ def _result(
     if not passed:
         output = [line for line in log.read_text(errors="replace").splitlines() if line.strip()]
         found = [match[1] for line in output if (match := _SANITIZER_SAYS.search(line))][:3]
-        lines += _fitted([*found, *_failures(tests)] or output[-5:])
+        last_command = max(n for n, line in enumerate(output) if line.startswith("$ "))
+        lines += _fitted([*found, *_failures(tests)] or output[last_command + 1 :][-4:])
     return Result(step.name, passed, "\n".join(lines))
 
 
