@@ -14,7 +14,13 @@ from nanguard.torch import GradScaler
 from support import NAN
 from support.training import assert_same, batch
 
-LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "=lo", "NCCL_IB_DISABLE": "1"}
+LOOPBACK_ONLY = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "=lo",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_NET_PLUGIN": "none",
+    "NCCL_RAS_ENABLE": "0",  # It would listen on a fixed port, and two runs may be side by side.
+}
 WRAPS = {
     "ddp": lambda model, device: nn.parallel.DistributedDataParallel(model),
     "fsdp": lambda model, device: fully_shard(model, mesh=init_device_mesh(device, (1,))),

@@ -85,6 +85,7 @@ def test_unscale_does_not_wait():
 
 def test_a_nest_on_the_cpu_and_every_gpu():
     devices = ["cpu", *(f"cuda:{number}" for number in range(torch.cuda.device_count()))]
+    assert "cuda:0" in devices
     x = [torch.from_numpy(values(5000, (4999, NAN))).to(device) for device in devices]
     assert [stats.device for stats in ng.scan(x).bad.values()] == devices
     assert ng.unscale_(x, 3.0)

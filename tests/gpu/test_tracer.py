@@ -19,6 +19,8 @@ TIED_TO_THE_CPU = {
     faulty.lightning_step: "it gives its Trainer accelerator='cpu'",
 }
 WITH_AUTOCAST = (faulty.batchnorm_stats_poisoned, healthy.gradscaler_overflow)
+# On a few seeds in a hundred nothing overflows in these, and a GPU has another generator.
+WITH_THE_CPUS_NUMBERS = (faulty.fp16_matmul_overflow, faulty.vae_exp_overflow)
 PROGRAMS = [
     program
     for program in [*programs.FAULTY, *programs.HEALTHY]
@@ -26,11 +28,23 @@ PROGRAMS = [
 ]
 
 
+def draw_on_the_cpu(device, monkeypatch):
+    randn, uniform_ = torch.randn, torch.Tensor.uniform_
+
+    def fill(tensor, *args, **kwargs):
+        return tensor.copy_(uniform_(torch.empty_like(tensor, device="cpu"), *args, **kwargs))
+
+    monkeypatch.setattr(torch, "randn", lambda *shape: randn(*shape, device="cpu").to(device))
+    monkeypatch.setattr(torch.Tensor, "uniform_", fill)
+
+
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.__name__)
 def test_verdict(program, device, monkeypatch):
     monkeypatch.setattr(healthy, "MASKED", copy.deepcopy(healthy.MASKED).to(device))
     if program in WITH_AUTOCAST:  # They name the CPU, which would leave a GPU in float32.
         monkeypatch.setattr(torch, "autocast", lambda _, dtype: torch.amp.autocast(device, dtype))
+    if program in WITH_THE_CPUS_NUMBERS:
+        draw_on_the_cpu(device, monkeypatch)
     if program is healthy.hf_gpt2_train_and_sample:
         # Here, so that no tensor made on import lands on the device.
         pytest.importorskip("transformers.models.gpt2.modeling_gpt2")
