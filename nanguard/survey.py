@@ -125,34 +125,52 @@ class Survey:
         fits: Format | None = None,
         spread: Spread = map,
     ) -> None:
-        from .checkpoints import series
-
         names_in: dict[str, list[str]] = {}
         for label, reason in listing.problems.items():
+            # Leaving out a file that need not be weights does not excuse a scan of nothing.
+            if label in listing.unknown and self._matches and self._matches(label):
+                continue
             if not self._skips(label):
                 names_in[label] = [self._add_unread(label, reason)]
-        labelled = len(listing.files) + len(listing.problems) > 1
+        labelled = len(listing.files) + len(listing.problems) - len(listing.unknown) > 1
         files = [file for file in listing.files if not self._skips(file.label)]
         scan = functools.partial(_scan_file, self._matches, labelled, fits, progress)
         misfits: dict[str, Losses] = {}
+        values: dict[str, int] = {}
         for file, results in zip(files, spread(scan, files), strict=True):
             names = self._add_results(file, results, labelled, misfits)
             names_in |= dict.fromkeys((file.label, *file.aliases), names)
+            if (names or not results) and all(name in self._tensors for name in names):
+                count = sum(self._tensors[name].numel for name in names)
+                values |= dict.fromkeys((file.label, *file.aliases), count)
         self._fit = Fit(fits.name, misfits) if fits else None
-        bad = set(self._bad)
-        for saved in series.checkpoints(listing):
+        self._add_checkpoints(listing, names_in, values)
+        if not (self._tensors or self._unread or self._any_skipped):
+            labels = ", ".join([file.label for file in listing.files][:3] or [*listing.unknown][:3])
+            what = "it holds no tensors" if listing.files else "there is no other file to read"
+            self._unread[labels] = f"{what}, so nothing was checked"
+
+    def _add_checkpoints(
+        self, listing: Listing, names_in: dict[str, list[str]], values: dict[str, int]
+    ) -> None:
+        from .checkpoints import completeness, series
+
+        bad, found = set(self._bad), series.checkpoints(listing)
+        labels = [label for saved in found for label in saved.labels] + listing.harmless
+        skipped = set(filter(self._matches, labels)) if self._matches else set()
+        lacking = completeness.lacking(found, listing, values, skipped)
+        for saved, lacks in zip(found, lacking, strict=True):
             if kept := [label for label in saved.labels if label in names_in]:
                 names = [name for label in kept for name in names_in[label]]
                 # A file that was skipped under one link's name leaves the others unchecked.
-                whole = all(label in names_in or self._skips(label) for label in saved.labels)
+                whole = all(label in names_in or label in skipped for label in saved.labels)
                 figures = judge(names if whole else [], self._tensors, bad, self._unread)
                 checkpoint = Checkpoint(*saved[:5], *figures)
-                if saved.lacks_weights and checkpoint.verdict == "clean":
+                if checkpoint.verdict == "clean" and completeness.has_no_weights(saved, values):
                     checkpoint = checkpoint._replace(verdict="empty")
+                elif checkpoint.verdict == "clean" and lacks:
+                    checkpoint = checkpoint._replace(verdict="incomplete", lacks=tuple(lacks))
                 self._checkpoints.append(checkpoint)
-        if not (self._tensors or self._unread or self._any_skipped):
-            labels = ", ".join(file.label for file in listing.files[:3])
-            self._unread[labels] = "it holds no tensors, so nothing was checked"
 
     def _add_results(
         self, file: WeightFile, results: list[Result], labelled: bool, misfits: dict[str, Losses]

@@ -3,7 +3,8 @@
 It is imported only once there is a file to read.
 """
 
+from . import completeness
 from .discovery import Listing, WeightFile, find
 from .stream import Progress
 
-__all__ = ["Listing", "Progress", "WeightFile", "find"]
+__all__ = ["Listing", "Progress", "WeightFile", "completeness", "find"]

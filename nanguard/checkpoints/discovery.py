@@ -1,4 +1,7 @@
-"""Finds the weight files under some paths, each once, and checks indexes against their shards."""
+"""Finds the weight files under some paths, each once, and checks indexes against their shards.
+
+In a folder, a file is read, or is known to be harmless, or is listed as a problem.
+"""
 
 from __future__ import annotations
 
@@ -11,22 +14,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import printable
+from . import foreign, harmless, names
 from .readers import HEAD, is_distributed_index, looks_like_weights
 from .stream import reason
 
-_WEIGHT_NAME = re.compile(
-    r"\.(safetensors|sft|npy|npz|pt|pth|pth\.tar|pt2|pte|bin|ckpt|distcp|nemo|pkl|pickle|joblib"
-    r"|pdparams|pdopt|pdiparams|gguf|ggml|h5|hdf5|keras|msgpack|onnx|onnx_data|pb|tflite|ot"
-    r"|mlmodel|ocdbt|zarray|incomplete|data-\d+-of-\d+)(\.(gz|bz2|xz|zst|lz4|zip))?$"
-    # Archives that say what they hold, and Flax's msgpack files.
-    r"|(model|ckpt|checkpoint|weights).*\.(zip|tgz|tar(\.(gz|bz2|xz|zst))?)$|^checkpoint_\d+$",
-    re.IGNORECASE,
-)
-_INDEX_NAME = re.compile(r"\.index(\.\w+)?\.json$", re.IGNORECASE)
 _SHARD_NAME = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\..*)")
-# The Hugging Face cache records a file that a repository lacks as an empty one in .no_exist.
-_IGNORED_FOLDERS = {".git", ".no_exist", ".locks", "__pycache__", "__MACOSX"}
 _LARGEST_INDEX = 100_000_000
+
+_Identity = tuple[int, int] | Path
 
 
 @dataclass
@@ -46,7 +41,10 @@ class WeightFile:
 class Listing:
     files: list[WeightFile]
     problems: dict[str, str]
-    """The files that should be there and cannot be opened, by label."""
+    """The files that are missing, cannot be opened or have no reader, by label."""
+    unknown: dict[str, Path] = field(default_factory=dict)
+    """Those of the problems that need not be weights at all."""
+    harmless: list[str] = field(default_factory=list)
 
 
 def find(paths: Sequence[str | os.PathLike[str]], *, lenient: bool = False) -> Listing:
@@ -64,13 +62,15 @@ def find(paths: Sequence[str | os.PathLike[str]], *, lenient: bool = False) -> L
             if not lenient:
                 raise
             finder.problems[os.fspath(given)] = reason(error)
-    return Listing(list(finder.files.values()), finder.problems)
+    return Listing(list(finder.files.values()), finder.problems, finder.unknown, finder.harmless)
 
 
 class _Finder:
     def __init__(self) -> None:
-        self.files: dict[tuple[int, int] | Path, WeightFile] = {}
+        self.files: dict[_Identity, WeightFile] = {}
         self.problems: dict[str, str] = {}
+        self.unknown: dict[str, Path] = {}
+        self.harmless: list[str] = []
         self._root: Path | None = None
         self._hits = 0
         self._indexes: dict[Path, list[Path]] = {}
@@ -79,23 +79,30 @@ class _Finder:
         is_folder = stat.S_ISDIR(path.stat().st_mode)
         self._root = None if not alone else path if is_folder else path.parent
         if not is_folder:
-            (self._add_index if _INDEX_NAME.search(path.name) else self._add_file)(path)
+            (self._add_index if names.INDEX.search(path.name) else self._add_file)(path)
             self._add_other_splits(path)
             return
         before = self._hits
         everything = list(self._files_under(path, set()))
+        stores = _Stores(everything)
         # Named files first, so that a blob in the Hugging Face cache goes by its link's name.
+        others = []
         for each in everything:
-            if _WEIGHT_NAME.search(each.name):
+            if each.name in names.STORES:
+                self._add_problem(each, stores.reason(each.parent))
+            elif names.WEIGHTS.search(each.name):
                 self._add_file(each)
                 self._require_other_shards(each)
                 if each.suffix == ".distcp" and each.name.startswith("__"):
                     self._require_metadata(each.parent)
-        for each in everything:
-            if _INDEX_NAME.search(each.name):
+            else:
+                others.append(each)
+        for each in others:
+            if names.INDEX.search(each.name):
                 self._add_index(each, required=False)
-            elif not _WEIGHT_NAME.search(each.name) and _begins(each, looks_like_weights):
-                self._add_file(each)
+        linked: set[_Identity] = set()
+        for each in sorted(others, key=lambda each: each.parent.name == "blobs"):
+            self._add_other(each, stores, linked)
         if self._hits == before:
             raise ValueError(f"there is no weight file in {printable(str(path))}")
 
@@ -103,17 +110,56 @@ class _Finder:
         """In natural order, through symbolic links, and once round any loop of them."""
         seen.add(folder.resolve())
         try:
-            entries = sorted(os.scandir(folder), key=lambda entry: natural(entry.name))
+            # Links last, so that checkpoint-9 does not go by the name of a link such as best.
+            entries = sorted(
+                os.scandir(folder),
+                key=lambda entry: (
+                    entry.is_symlink() and os.path.isdir(entry),
+                    natural(entry.name),
+                ),
+            )
         except OSError as error:
             self._add_problem(folder, f"it could not be listed: {reason(error)}")
             return
         for entry in entries:
-            path = Path(entry.path)
+            path = folder / entry.name
             if not os.path.isdir(path):
                 if not entry.name.startswith("._"):  # macOS keeps a file's attributes in these.
                     yield path
-            elif entry.name not in _IGNORED_FOLDERS and path.resolve() not in seen:
+            elif entry.name not in names.IGNORED_FOLDERS and path.resolve() not in seen:
                 yield from self._files_under(path, seen)
+
+    def _add_other(self, path: Path, stores: _Stores, linked: set[_Identity]) -> None:
+        """A file whose name does not say that it holds weights."""
+        label = self._label(path)
+        try:
+            status = path.stat()
+            identity = _identity(path, status)
+            # Pipes and sockets store nothing, and opening one may never return.
+            if not stat.S_ISREG(status.st_mode):
+                return
+            if path.parent.name == "blobs" and identity in linked:
+                return
+            if path.is_symlink():
+                linked.add(identity)
+            with open(path, "rb") as file:
+                head = file.read(HEAD)
+                if identity in self.files or looks_like_weights(head):
+                    self._add_file(path)
+                    return
+                file.seek(0)
+                if harmless.is_harmless(path.name, file):
+                    self.harmless.append(label)
+                    return
+            problem = stores.reason(path.parent) or foreign.why_unknown(head)
+        except OSError as error:
+            # Runs delete their temporary files, and leave links to logs on other machines.
+            if names.sounds_harmless(path.name) or not os.path.lexists(path):
+                return
+            problem = _why_unopened(path, error)
+        if label not in self.problems:
+            self._add_problem(path, problem)
+            self.unknown[label] = path
 
     def _add_file(self, path: Path) -> WeightFile | None:
         if path.suffix == ".distcp" and (indexes := self._distributed_indexes(path.parent)):
@@ -123,15 +169,13 @@ class _Finder:
         try:
             status = path.stat()
         except OSError as error:
-            broken = path.is_symlink() and isinstance(error, FileNotFoundError)
-            self._add_problem(path, "it is a link to a missing file" if broken else reason(error))
+            self._add_problem(path, _why_unopened(path, error))
             return None
         if not stat.S_ISREG(status.st_mode):
             self._add_problem(path, "it is not a regular file")
             return None
         self._hits += 1
-        # Some network and FUSE file systems have no inode numbers.
-        identity = (status.st_dev, status.st_ino) if status.st_ino else path.resolve()
+        identity = _identity(path, status)
         is_index = path.name.endswith(".metadata") and path in self._distributed_indexes(
             path.parent
         )
@@ -169,7 +213,7 @@ class _Finder:
             if (
                 shards is None
                 and not required
-                and not _WEIGHT_NAME.search(path.name.split(".index")[0])
+                and not names.WEIGHTS.search(path.name.split(".index")[0])
             ):
                 return  # An index of something else.
             if not (shards and isinstance(shards, dict) and all(map(_is_name, shards.values()))):
@@ -213,10 +257,35 @@ class _Finder:
         return str(path.relative_to(self._root) if self._root and inside else path)
 
 
+class _Stores:
+    """The folders that are one Orbax checkpoint or Zarr store, in many files."""
+
+    def __init__(self, files: Sequence[Path]) -> None:
+        self._kinds = {p.parent: names.STORES[p.name] for p in files if p.name in names.STORES}
+
+    def reason(self, folder: Path) -> str:
+        """It is empty outside a store. The outermost counts, since Orbax writes Zarr arrays."""
+        around = (*reversed(folder.parents), folder) if self._kinds else ()
+        kind = next((self._kinds[each] for each in around if each in self._kinds), None)
+        return f"it is part of {kind}, {foreign.NOT_READ}" if kind else ""
+
+
 def natural(name: str) -> list[str | int]:
     """A sort key under which step-9 comes before step-10."""
     parts = re.split(r"([0-9]+)", name)
     return [int(part) if number % 2 else part for number, part in enumerate(parts)]
+
+
+def _identity(path: Path, status: os.stat_result) -> _Identity:
+    # Some network and FUSE file systems have no inode numbers.
+    return (status.st_dev, status.st_ino) if status.st_ino else path.resolve()
+
+
+def _why_unopened(path: Path, error: OSError) -> str:
+    is_broken = isinstance(error, FileNotFoundError) and os.path.islink(path)
+    return (
+        "it is a link to a missing file" if is_broken else f"it could not be read: {reason(error)}"
+    )
 
 
 def _is_name(shard: object) -> bool:

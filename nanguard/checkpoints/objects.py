@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ..errors import UnreadableError
 from ..nest import join
-from . import limits, pickled_numpy
+from . import foreign, limits, pickled_numpy
 from .pickled_numpy import Array, Children, Row
 from .pickled_torch import Storage, Tensors
 from .stored import Entry, Stored
@@ -20,6 +21,8 @@ Embedded = Callable[[Source], Iterator[Entry] | None]
 
 FROM_BYTES = "torch.storage._load_from_bytes"
 
+# It keeps all its tensors in one of bytes.
+_CONSOLIDATED = "tensordict._reductions._rebuild_tensordict_files_consolidated"
 _ATOMS = frozenset([type(None), bool, int, float, str, Text, Global])
 # A state dict's names leave these attributes out.
 _UNNAMED = frozenset(["_modules", "_parameters", "_buffers", "_local_tensor"])
@@ -57,7 +60,10 @@ class _Level(NamedTuple):
 
 
 class Walk:
-    def __init__(self, find: Callable[[Any], Storage], embedded: Embedded, *, paddle: bool) -> None:
+    def __init__(
+        self, find: Callable[[Any], Storage], embedded: Embedded, *, paddle: bool, plain: bool
+    ) -> None:
+        self._is_plain_pickle = plain
         self._tensors, self._embedded, self._paddle = Tensors(find), embedded, paddle
         self._found = 0
         self._plain: dict[Record, Stored] = {}
@@ -106,6 +112,9 @@ class Walk:
             return value
         if isinstance(value, Array):
             return pickled_numpy.children(value, paddle=self._paddle)
+        # In a framework's file, such a list is a history of metrics, where NaN is usual.
+        if type(value) is list and self._is_plain_pickle and _is_floats_with_nan(value):
+            raise UnreadableError("it is a list of Python floats, not an array, and has NaN in it")
         if type(value) in (list, tuple):
             return enumerate(value)
         if type(value) is Row:
@@ -132,6 +141,8 @@ class Walk:
                 case [("", Stored() as only)]:
                     return self._plain.setdefault(record, only)
             return found
+        if maker == _CONSOLIDATED:
+            raise UnreadableError(f"it is a consolidated TensorDict, {foreign.NOT_READ}")
         if maker == FROM_BYTES:
             return self._tensors.whole(record)
         if maker.startswith("torch._utils._rebuild_parameter") and record.args:
@@ -214,6 +225,10 @@ def _unknown(record: Record) -> Iterator[Any]:
         yield "key", key, None
     for part in _parts_of([record.state]):
         yield "", part, attribute if type(part) is Record and part.maker in _MAPPINGS else made_of
+
+
+def _is_floats_with_nan(items: list[Any]) -> bool:
+    return len(items) > 1 and all(type(x) is float for x in items) and any(map(math.isnan, items))
 
 
 def _parts_of(states: Any) -> Iterator[Any]:

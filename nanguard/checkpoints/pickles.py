@@ -32,15 +32,16 @@ def read(source: Source, embedded: Embedded, *, paddle: bool = False) -> Iterato
             raise UnreadableError(f"it has {source.size - offset:,} bytes after its pickle")
         pickle, storages = _next(source, offset)
         own = str(number) if number or pickle.end < source.size else ""
-        for name, content in walk(pickle.value, storages, embedded, paddle=paddle):
+        plain = not (paddle or pickle.references)
+        for name, content in walk(pickle.value, storages, embedded, paddle=paddle, plain=plain):
             yield join(own, name), content
         offset, number = pickle.end, number + 1
 
 
 def walk(
-    value: Any, storages: Storages, embedded: Embedded, *, paddle: bool = False
+    value: Any, storages: Storages, embedded: Embedded, *, paddle: bool = False, plain: bool = False
 ) -> Iterator[Entry]:
-    return Walk(storages.find, embedded, paddle=paddle).entries(value)
+    return Walk(storages.find, embedded, paddle=paddle, plain=plain).entries(value)
 
 
 def torch_folder(archive: Archive) -> str | None:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ..errors import UnreadableError
 from ..nest import join
-from . import distributed, gguf, limits, npy, pickles, safetensors, unpickling
+from . import distributed, foreign, gguf, limits, npy, pickles, quantized, safetensors, unpickling
 from .archive import Archive
 from .stored import Entry
 from .stream import Source
@@ -17,24 +18,18 @@ if TYPE_CHECKING:
     from .discovery import WeightFile
 
 HEAD = 512
-_ZIP = (b"PK\x03\x04", b"PK\x05\x06")
+ZIP = (b"PK\x03\x04", b"PK\x05\x06")
 _GGUF = b"GGUF"
-_NOT_READ = "which nanguard does not read; load it, and pass the result to nanguard.scan"
-_OTHER_FORMATS = {b"\x89HDF\r\n": "an HDF5 file"}
-_IMPOSTORS = {
-    b"version https://git-lfs": "it is a Git LFS pointer, not the file itself; run git lfs pull",
-    b"<!doctype html": "it is an HTML page, not weights; the download probably failed",
-    b"<html": "it is an HTML page, not weights; the download probably failed",
-    b"\x1f\x8b": "it is compressed with gzip; unpack it first",
-}
+_FIRST_MEMBER = re.compile(rb"\.(npy|pkl)$|^[^/]+/data/0$")  # The last is of TorchScript.
 _PADDLE_SUFFIXES = (".pdparams", ".pdopt", ".pdema", ".pdstates", ".pdtensor")
 
 
 def looks_like_weights(head: bytes) -> bool:
     """For a file whose name says nothing."""
-    if head.startswith(_ZIP):  # The first member's name follows a 30-byte header.
-        return head[30 : 30 + int.from_bytes(head[26:28], "little")].endswith((b".npy", b".pkl"))
-    return _is_known(head) or head.startswith((*_OTHER_FORMATS,))
+    if head.startswith(ZIP):  # The first member's name follows a 30-byte header.
+        first = head[30 : 30 + int.from_bytes(head[26:28], "little")]
+        return _FIRST_MEMBER.search(first) is not None
+    return _is_known(head)
 
 
 def is_distributed_index(head: bytes) -> bool:
@@ -43,7 +38,7 @@ def is_distributed_index(head: bytes) -> bool:
 
 def _is_known(head: bytes) -> bool:
     readers = npy, safetensors, unpickling
-    return head.startswith((*_ZIP, _GGUF)) or any(reader.matches(head) for reader in readers)
+    return head.startswith((*ZIP, _GGUF)) or any(reader.matches(head) for reader in readers)
 
 
 def read(file: WeightFile, source: Source) -> list[Entry]:
@@ -69,6 +64,7 @@ def read(file: WeightFile, source: Source) -> list[Entry]:
             entries.append((name, content))
     except UnreadableError as error:
         return [*entries, ("", error.reason)]
+    entries = list(quantized.with_bitsandbytes_undone(entries))
     missing = sorted(file.expected.difference(name for name, _ in entries))
     return entries + [(n, "the index lists it in this file, but it is not there") for n in missing]
 
@@ -85,13 +81,15 @@ def _entries(source: Source, depth: int, *, paddle: bool = False) -> Iterator[En
         return safetensors.read(source)
     if unpickling.matches(head):
         return pickles.read(source, embedded, paddle=paddle)
-    if not head.startswith(_ZIP):
-        raise UnreadableError(_what_it_is(head))
+    if not head.startswith(ZIP):
+        raise UnreadableError(foreign.why_unread(head))
     archive = Archive(source)
     if (folder := pickles.torch_folder(archive)) is not None:
         return pickles.read_torch(archive, folder, embedded)
     if archive.members and not any(info.filename.endswith(".npy") for info in archive.members):
-        raise UnreadableError(f"it is a zip archive from neither torch.save nor NumPy, {_NOT_READ}")
+        raise UnreadableError(
+            f"it is a zip archive from neither torch.save nor NumPy, {foreign.NOT_READ}"
+        )
     return _members(archive, depth + 1)
 
 
@@ -107,6 +105,8 @@ def _members(archive: Archive, depth: int) -> Iterator[Entry]:
 
 def _embedded(source: Source, depth: int) -> Iterator[Entry] | None:
     head = source.head(HEAD)
+    if foreign.is_flax(head) and not _is_known(head):
+        raise UnreadableError(f"it is the bytes of Flax's msgpack, {foreign.NOT_READ}")
     # Two bytes say little, and a digest may begin with them.
     if unpickling.matches(head) and source.size <= 64 and not head.endswith(b"."):
         return None
@@ -116,19 +116,3 @@ def _embedded(source: Source, depth: int) -> Iterator[Entry] | None:
 def _unpickle(source: Source, offset: int, depth: int) -> tuple[Iterator[Entry], int]:
     value, end, _ = unpickling.load(source, offset)
     return pickles.walk(value, pickles.Storages(), functools.partial(_embedded, depth=depth)), end
-
-
-def _what_it_is(head: bytes) -> str:
-    if not head:
-        return "it is empty"
-    for start, text in _IMPOSTORS.items():
-        if head.removeprefix(b"\xef\xbb\xbf").lstrip().lower().startswith(start):
-            return text
-    for start, kind in _OTHER_FORMATS.items():
-        if head.startswith(start):
-            return f"it is {kind}, {_NOT_READ}"
-    if len(head) <= 8:
-        return f"it is truncated: it has only {len(head)} bytes"
-    if not any(head):
-        return "it begins with nothing but zeros, as a save or a copy that never finished does"
-    return "it is not in a format that nanguard reads (safetensors, torch, Paddle, GGUF, NumPy)"

@@ -15,7 +15,7 @@ from ..measure import Measurement, Nearby, Partial, combined, measure, tallied
 from ..protocol import Buffer, Stats, Tally
 from ..report.fitting import Losses, losses
 from ..views import Piece
-from . import readers
+from . import quantized, readers
 from .discovery import WeightFile
 from .stored import Part, Stored, Strided
 from .stream import Progress, Stream, unreadable
@@ -53,7 +53,13 @@ def scan(
             figures = _measure(tensors, fits)
     except OSError as error:
         return [("", unreadable(error).reason)]
-    return [(name, figures[each] if isinstance(each, Stored) else each) for name, each in entries]
+    names = {name for name, _ in entries}
+    results: list[Result] = []
+    for name, each in entries:
+        result = figures[each] if isinstance(each, Stored) else each
+        doubt = isinstance(result, Measured) and quantized.doubt(name, result.stats, names)
+        results.append((name, doubt or result))
+    return results
 
 
 def _measure(tensors: Sequence[Stored], fits: Format | None) -> dict[Stored, Measured | str]:

@@ -33,14 +33,15 @@ _COUNT = re.compile(
 _BARE_FILE = re.compile(r"(?:^|[-_.]|^model)(\d{1,18})(?:$|_net(?![a-z]))")
 _THOUSANDS = re.compile(r"(?<![\d.])(\d{1,12}(?:\.\d+)?)k(?![a-z])")
 _DECIMAL = re.compile(r"(?<![\d.])\d+\.\d+(?:e-?\d+)?")
-_METRIC = re.compile(rf"(?:[-_][a-z]+\d?)*[-_=]?{_DECIMAL.pattern}")
-_BESIDE_WEIGHTS = re.compile(
+METRIC = re.compile(rf"(?:[-_][a-z]+\d?)*[-_=]?{_DECIMAL.pattern}")
+BESIDE_WEIGHTS = re.compile(
     r"(?!.*(model|weights|ckpt|checkpoint)).*(optim|rng|sched|args|scaler|random_state|sampler)"
 )
 # Not any word, because a pipeline has folders such as text_encoder_2.
 _BARE_FOLDER = re.compile(r"(?:^|(?:model|save|saved|weights)[-_.]?)(\d{1,18})$")
 _SUFFIXES = re.compile(r"(\.[a-z][a-z0-9]*)+$")
 _LAST = re.compile(r"(?<![a-z])(last|latest|final)(?![a-z])")
+_HASH = re.compile(r"[0-9a-f]{32,}")
 _VERSION = re.compile(r"-v(\d+)$")
 
 
@@ -74,7 +75,7 @@ def checkpoints(listing: Listing) -> list[Saved]:
     paths = {label: PurePath(label).parts for label in [*files, *listing.problems]}
     times = {label: file.modified for label, file in files.items()}
     shards = {label for label, file in files.items() if file.expected}
-    return list(_runs({k: v for k, v in paths.items() if v}, (), times, shards))
+    return list(_runs({k: v for k, v in paths.items() if v}, (), times, shards, listing.unknown))
 
 
 def _runs(
@@ -82,6 +83,7 @@ def _runs(
     folder: tuple[str, ...],
     times: Mapping[str, float],
     shards: set[str],
+    unknown: Container[str],
 ) -> Iterator[Saved]:
     depth = len(folder)
     children: dict[str, dict[str, tuple[str, ...]]] = {}
@@ -90,9 +92,14 @@ def _runs(
             children.setdefault(parts[depth], {})[label] = parts
     groups: dict[_Mark, list[str]] = {}
     inner = []
-    for name in sorted(children, key=natural):
+    strangers = {name for name in children if all(k in unknown for k in children[name])}
+    for name in sorted((name for name in children if name not in strangers), key=natural):
         is_folder = any(len(parts) > depth + 1 for parts in children[name].values())
-        runs = list(_runs(children[name], (*folder, name), times, shards)) if is_folder else []
+        runs = (
+            list(_runs(children[name], (*folder, name), times, shards, unknown))
+            if is_folder
+            else []
+        )
         # In checkpoint-200, optimizer_0 and optimizer_1 are not steps.
         if runs and (not _says_step(name) or any(_says_step(PurePath(r.name).name) for r in runs)):
             inner += runs
@@ -100,18 +107,30 @@ def _runs(
             is_piece = not shards.isdisjoint(children[name]) or _is_another_model(name, children)
             mark = _mark("" if is_piece and not is_folder else name, is_folder)
             groups.setdefault(mark, []).append(name)
+    if any(mark.is_numbered for mark in groups):
+        # A file of an unknown kind starts no series, and is a step only if it is named like one.
+        patterns = {_pattern(n) for mark in groups if mark.is_numbered for n in groups[mark]}
+        for name in sorted(strangers, key=natural):
+            mark = _mark(name, any(len(parts) > depth + 1 for parts in children[name].values()))
+            is_placed = mark.is_numbered or mark.is_last
+            if is_placed and (mark in groups or _pattern(name) in patterns):
+                groups.setdefault(mark, []).append(name)
     ordered = [mark for mark in groups if mark.is_numbered or mark.is_last]
     if len(ordered) > 1 and any(mark.is_numbered for mark in ordered):
         labels = {mark: [k for name in groups[mark] for k in children[name]] for mark in groups}
-        newest = {mark: max(times.get(k, float("inf")) for k in labels[mark]) for mark in groups}
+        known = {m: [k for k in labels[m] if k not in unknown] or labels[m] for m in groups}
+        newest = {mark: max(times.get(k, float("inf")) for k in known[mark]) for mark in groups}
         others = [mark for mark in groups if not (mark.is_numbered or mark.is_last)]
         bare = {
-            mark: all(_BESIDE_WEIGHTS.match(PurePath(k).name.lower()) for k in labels[mark])
+            mark: all(BESIDE_WEIGHTS.match(PurePath(k).name.lower()) for k in labels[mark])
             for mark in groups
         }
         for mark in [*_in_order(ordered, newest), *others]:
             # The weights name a checkpoint better than the optimizer's state does.
-            name = min(groups[mark], key=lambda name: bool(re.search("opt|rng|sched|args", name)))
+            name = min(
+                groups[mark],
+                key=lambda name: (name in strangers, bool(re.search("opt|rng|sched|args", name))),
+            )
             place = str(PurePath(*folder, name)), str(PurePath(*folder))
             lacks = bare[mark] and not all(bare.values())
             yield Saved(*place, mark.step, mark.epoch, mark not in others, labels[mark], lacks)
@@ -119,11 +138,11 @@ def _runs(
 
 
 def _mark(name: str, is_folder: bool) -> _Mark:
-    name = name.lower()
+    name = _HASH.sub("", name.lower())
     stem = name if is_folder else _SUFFIXES.sub("", name)
     stem = _THOUSANDS.sub(lambda found: str(round(1000 * float(found[1]))), stem)
     step, epoch = (_number(each, _DECIMAL.sub("", stem)) for each in (_STEP, _EPOCH))
-    rest = _PIECE.sub("", _METRIC.sub("", stem))
+    rest = _PIECE.sub("", METRIC.sub("", stem))
     if step is None and (counted := _COUNT.search(rest)):
         if counted[2]:  # As in checkpoint_3_12000.
             epoch = int(counted[1])
@@ -139,9 +158,13 @@ def _mark(name: str, is_folder: bool) -> _Mark:
     return _Mark(None, None, is_last, stem if is_last or is_folder or "best" in stem else "")
 
 
+def _pattern(name: str) -> str:
+    return re.sub(r"\d+", "#", METRIC.sub("", _SUFFIXES.sub("", name.lower())))
+
+
 def _says_step(name: str) -> bool:
     """By a word, and not only by a number."""
-    return any(each.search(name.lower()) for each in (*_STEP, *_EPOCH, _COUNT))
+    return any(each.search(_HASH.sub("", name.lower())) for each in (*_STEP, *_EPOCH, _COUNT))
 
 
 def _is_another_model(name: str, siblings: Container[str]) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from ..protocol import Stats
 from ..report import storage
 from ..report.document import Document, Fields, Line, Row, Table
-from ..report.summary import plural, stats_row, stats_table
+from ..report.summary import plural, stats_row, stats_table, unread_fields
 
 VERSION = 1
 
@@ -81,7 +81,7 @@ class Comparison:
         elif self.differences:
             blocks += self._listed(everything)
         if self.unread:
-            blocks.append(Fields(list(self.unread.items()), "Could not read:", "bad"))
+            blocks.append(unread_fields(self.unread, everything=everything))
         return blocks + [Line(note, "dim") for note in self.notes]
 
     def _headline(self) -> Line:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import filecmp
 import re
 from collections.abc import Iterable
 from pathlib import PurePath
 
-from ..checkpoints import find, readers, series
+from ..checkpoints import Listing, find, readers, series
 from ..checkpoints.stored import Stored
 from ..checkpoints.stream import Reopened, unreadable
 from ..errors import UnreadableError
@@ -26,7 +28,14 @@ _WRAPPERS = re.compile(r"(((model_?)?state_dict|model|module|net|network|params|
 
 def compare(a: str, b: str, tolerance: Tolerance) -> Comparison:
     result = Comparison("tensor", a, b)
-    (first, all_of_a), (second, all_of_b) = _tensors(a, "A", result), _tensors(b, "B", result)
+    in_a, in_b = _listed(a), _listed(b)
+    # Whatever a file is, it makes no difference if both sides have the same bytes.
+    for label in in_a.unknown.keys() & in_b.unknown.keys():
+        with contextlib.suppress(OSError):
+            if filecmp.cmp(in_a.unknown[label], in_b.unknown[label], shallow=False):
+                del in_a.problems[label], in_b.problems[label]
+    first, all_of_a = _tensors(a, in_a, "A", result)
+    second, all_of_b = _tensors(b, in_b, "B", result)
     first, second = _matched(first, second, result)
     both_bad = 0
     for name, one in first.items():
@@ -61,11 +70,15 @@ def _described(tensor: Stored) -> str:
     return f"{tensor.dtype} {shape_text(tensor.shape)}"
 
 
-def _tensors(path: str, side: str, result: Comparison) -> tuple[Tensors, bool]:
-    """By name, and whether those are all: what is in an unread file is not known to be missing."""
+def _listed(path: str) -> Listing:
     listing = find([path])
     if saved := series.checkpoints(listing):
         raise ValueError(f"{path} holds several checkpoints, such as {saved[0].name}; name one")
+    return listing
+
+
+def _tensors(path: str, listing: Listing, side: str, result: Comparison) -> tuple[Tensors, bool]:
+    """By name, and whether those are all: what is in an unread file is not known to be missing."""
     problems = dict(listing.problems)
     found: list[tuple[str, str, Stored | str]] = []
     for file in listing.files:

@@ -43,7 +43,10 @@ def dumps(report: Report) -> str:
     if report.ranks:
         data["ranks"] = dict(report.ranks)
     if report._checkpoints:
-        data["checkpoints"] = [each._asdict() for each in report._checkpoints]
+        data["checkpoints"] = [
+            {key: value for key, value in each._asdict().items() if key != "lacks" or value}
+            for each in report._checkpoints
+        ]
         data["last_clean"] = last_clean(report._checkpoints)
     if (fit := report._fit) is not None:
         misfits = {name: losses._asdict() for name, losses in fit.misfits.items()}
@@ -66,15 +69,21 @@ def loads(text: str | bytes | Mapping[str, Any]) -> dict[str, Any]:
             raise ValueError(f"{missing[0]!r} is in 'bad' but not in 'tensors'")
         if field(data, "ok", bool) != (not bad and not unread):
             raise ValueError("'ok' disagrees with 'bad' and 'unread'")
-        checkpoints = [
-            Checkpoint(*(field(each, key, *kinds) for key, kinds in _CHECKPOINT_FIELDS.items()))
-            for each in (field(data, "checkpoints", list) if "checkpoints" in data else ())
-        ]
+        listed = field(data, "checkpoints", list) if "checkpoints" in data else ()
+        checkpoints = list(map(_checkpoint, listed))
         fit = _fit(data["fits"], tensors) if "fits" in data else None
     except ValueError as error:
         raise ValueError(f"this is not a nanguard report: {error}") from None
     found = {"tensors": tensors, "bad": bad, "unread": unread, "notes": notes}
     return found | {"ranks": ranks, "checkpoints": checkpoints, "fit": fit}
+
+
+def _checkpoint(data: Any) -> Checkpoint:
+    found = Checkpoint(*(field(data, key, *kinds) for key, kinds in _CHECKPOINT_FIELDS.items()))
+    lacks = field(data, "lacks", list) if "lacks" in data else ()
+    if not all(isinstance(each, str) for each in lacks):
+        raise ValueError("'lacks' must hold strings")
+    return found._replace(lacks=tuple(lacks))
 
 
 def _fit(data: Any, tensors: Mapping[str, Stats]) -> Fit:

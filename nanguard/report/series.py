@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ..protocol import Stats
 from .document import Document, Fields, Line, Row, Table, Tone
-from .summary import headline, is_float, largest, number
+from .summary import headline, is_float, largest, number, unread_fields
 
 if TYPE_CHECKING:
     from .report import Report
 
 _TONES: dict[str, Tone] = {"clean": "plain", "nonfinite": "bad", "unread": "bad"}
 _WORDS = {"nonfinite": "NaN or Inf", "empty": "no weights"}
+_MOST_LACKS = 3
 
 
 class Checkpoint(NamedTuple):
@@ -28,14 +29,17 @@ class Checkpoint(NamedTuple):
     num_bad: int
     largest: float | None
     first_problem: str | None
+    lacks: tuple[str, ...] = ()
+    """The files of an earlier step that it has nothing like."""
 
 
 def judge(
     names: Sequence[str], tensors: Mapping[str, Stats], bad: Container[str], unread: Container[str]
 ) -> tuple[str, int, int, float | None, str | None]:
-    """The last five fields of a Checkpoint, from the names of all that is in its files."""
+    """A Checkpoint's verdict and figures, from the names of all that is in its files."""
     failed, missed = [n for n in names if n in bad], [n for n in names if n in unread]
-    floats = [tensors[name] for name in names if name in tensors and is_float(tensors[name])]
+    read = (tensors[name] for name in names if name in tensors)
+    floats = [stats for stats in read if is_float(stats) and stats.numel]
     # A save that died after the random state and the arguments is nothing to resume from.
     verdict = "nonfinite" if failed else "unread" if missed else "clean" if floats else "empty"
     size = max((largest(stats) for stats in floats if stats.max is not None), default=None)
@@ -51,7 +55,7 @@ def describe(report: Report) -> Document:
     lines, *closing = table(report._checkpoints)
     blocks: Document = [headline(report, None), lines]
     if report.unread:
-        blocks.append(Fields(list(report.unread.items()), "Could not read:", "bad"))
+        blocks.append(unread_fields(report.unread))
     listed = sum(each.num_bad for each in report._checkpoints)
     if report.bad:
         elsewhere = "Some bad tensors are in other files. " if listed < len(report.bad) else ""
@@ -80,6 +84,8 @@ def table(checkpoints: Sequence[Checkpoint]) -> Document:
     ]
     numeric = [place for place, column in enumerate(shown) if column in (1, 2, 4, 5, 6)]
     blocks: Document = [Table([headers[column] for column in shown], rows, numeric)]
+    if short := [(each.name, _lack(each.lacks)) for each in checkpoints if each.lacks]:
+        blocks.append(Fields(short, "Incomplete:", "warn"))
     runs = [list(run) for _, run in itertools.groupby(checkpoints, lambda each: each.run)]
     for run in runs:
         where = f" in {run[0].run}" if len(runs) > 1 else ""
@@ -88,6 +94,11 @@ def table(checkpoints: Sequence[Checkpoint]) -> Document:
         else:
             blocks.append(Line(f"The last clean checkpoint{where} is {name}", "good"))
     return blocks
+
+
+def _lack(files: Sequence[str]) -> str:
+    more = f" and {len(files) - _MOST_LACKS:,} more" if len(files) > _MOST_LACKS else ""
+    return f"it has no file like {', '.join(files[:_MOST_LACKS])}{more}"
 
 
 def _cells(each: Checkpoint) -> list[str]:

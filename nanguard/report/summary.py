@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 _HEADERS = ("tensor", "dtype", "shape", "NaN", "Inf", "zero", "min", "max", "mean", "first bad")
 ROWS_IN_AN_ERROR = 8
 MOST_NEARBY = 3
+_MOST_ALIKE = 8
 
 
 def describe(
@@ -42,7 +44,7 @@ def describe(
         pairs = [(name, ", ".join(map(str, ranks))) for name, ranks in report.ranks.items()]
         blocks.append(Fields(pairs[:most], "Bad on rank:"))
     if report.unread:
-        blocks.append(Fields(list(report.unread.items()), "Could not read:", "bad"))
+        blocks.append(unread_fields(report.unread, everything=level is Level.ALL))
     if report.notes:
         title = "Inf that looks deliberate:"
         blocks.append(Fields(list(report.notes.items())[:most], title, "dim"))
@@ -60,6 +62,19 @@ def describe(
     if closing:
         blocks.append(Line(" ".join(closing)))
     return blocks
+
+
+def unread_fields(unread: Mapping[str, str], *, everything: bool = False) -> Fields:
+    """The cap is on each reason, so that a store's thousands of chunks cannot hide another file."""
+    counts, seen = Counter(unread.values()), Counter[str]()
+    pairs = []
+    for name, reason in unread.items():
+        seen[reason] += 1
+        if everything or counts[reason] <= _MOST_ALIKE or seen[reason] < _MOST_ALIKE // 2:
+            pairs.append((name, reason))
+        elif seen[reason] == _MOST_ALIKE // 2:
+            pairs.append((f"and {counts[reason] - seen[reason] + 1:,} more", reason))
+    return Fields(pairs, "Could not read:", "bad")
 
 
 def error_message(report: Report, rank: int | None) -> str:

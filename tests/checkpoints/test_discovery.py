@@ -1,5 +1,6 @@
 import argparse
 import os
+import tarfile
 
 import numpy as np
 import pytest
@@ -138,6 +139,8 @@ def test_skip_covers_what_is_beneath_a_folder_and_excuses_nothing_else(tmp_path)
 )
 def test_packed_weights_in_a_folder_are_not_passed_over(tmp_path, name):
     np.save(tmp_path / "good.npy", np.ones(2))
-    for each in name, "logs.tar.gz":
-        (tmp_path / each).write_bytes(b"\x1f\x8b" + bytes(range(30)))
+    (tmp_path / name).write_bytes(b"\x1f\x8b" + bytes(range(30)))
+    (tmp_path / "train.log").write_text("step 1\n")
+    with tarfile.open(tmp_path / "logs.tar.gz", "w:gz") as logs:
+        logs.add(tmp_path / "train.log", "train.log")
     assert list(ng.scan(tmp_path).unread) == [name]

@@ -86,6 +86,7 @@ def test_checkpoints_are_in_step_order(tmp_path, capsys, files, order, last_clea
         "1_Pooling/model.bin 2_Dense/model.bin",
         "model.bin model_1.bin model_2.bin random_states_0.pkl",
         "step_5_rank0.pt step_5_rank1.pt",
+        f"blobs/0ba12{'f' * 59} blobs/7ba9{'e' * 60}",
     ],
 )
 def test_the_pieces_of_one_checkpoint_are_not_a_series(tmp_path, capsys, files):
@@ -110,6 +111,125 @@ def test_checkpoints_given_one_by_one_and_a_skipped_one(tmp_path, capsys):
     paths = "ckpt-10", "ckpt-11", "ckpt-9"
     assert scanned(capsys, *paths)["last_clean"] == "ckpt-10"
     assert scanned(capsys, *paths, "--skip", "ckpt-10")["last_clean"] == "ckpt-9"
+
+
+def steps(*contents):
+    return " ".join(
+        f"ckpt-{step}/{name}" for step, names in enumerate(contents, 1) for name in names.split()
+    )
+
+
+WHOLE, RANKS = "model.pt optimizer.pt", "rank_0.pt rank_1.pt rank_2.pt"
+
+
+@pytest.mark.parametrize(
+    ("files", "last_clean", "lacks"),
+    [
+        (steps(RANKS, "rank_0.pt rank_2.pt"), "ckpt-1", "ckpt-1/rank_1.pt"),
+        (steps(RANKS, *["rank_1.pt rank_2.pt"] * 2), "ckpt-1", "ckpt-1/rank_0.pt"),
+        (steps(WHOLE, "model.pt"), "ckpt-1", "ckpt-1/optimizer.pt"),
+        (steps(*[WHOLE] * 4, *["model.pt"] * 3), "ckpt-4", "ckpt-4/optimizer.pt"),
+        (steps(*["model.pt"] * 5, WHOLE, WHOLE, "model.pt"), "ckpt-7", "ckpt-7/optimizer.pt"),
+        (steps("policy.pt value.pt", "policy.pt"), "ckpt-1", "ckpt-1/value.pt"),
+        (steps("G.pt D.pt", "G.pt D.pt", "G.pt"), "ckpt-2", "ckpt-2/D.pt"),
+        (steps("global_step1/a.pt b.pt", "b.pt"), "ckpt-1", "ckpt-1/global_step1/a.pt"),
+        (steps(WHOLE) + " last/model.pt", "ckpt-1", "ckpt-1/optimizer.pt"),
+        (steps(RANKS) + " final/rank_0.pt final/rank_1.pt", "ckpt-1", "ckpt-1/rank_2.pt"),
+        ("model_9.pt optim_9.pt model_10.pt", "model_9.pt", "optim_9.pt"),
+        ("m_9.pdparams m_9.pdopt m_10.pdparams", "m_9.pdparams", "m_9.pdopt"),
+        ("step1_rank0.pt step1_rank1.pt step2_rank0.pt", "step1_rank0.pt", "step1_rank1.pt"),
+        ("step_1.pt samples_step_2.pt samples_step_3.pt", "step_1.pt", "step_1.pt"),
+    ],
+)
+def test_a_checkpoint_that_lacks_a_file_is_not_the_last_clean_one(
+    tmp_path, capsys, files, last_clean, lacks
+):
+    write(tmp_path, files)
+    data = scanned(capsys, ".")
+    newest = data["checkpoints"][-1]
+    assert (newest["verdict"], newest["lacks"]) == ("incomplete", [lacks])
+    assert (data["last_clean"], data["ok"]) == (last_clean, True)
+    assert f"no file like {lacks}" in str(ng.Report.from_json(data))
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        steps(WHOLE, WHOLE) + " final/model.pt",
+        steps(WHOLE, WHOLE) + " ckpt-3-best/model.pt",
+        steps(WHOLE + " ema.pt", WHOLE, WHOLE),
+        steps(WHOLE, WHOLE + " ema.pt", WHOLE),
+        steps(*[WHOLE + " eval_predictions.pt samples/0.pt"] * 2, WHOLE),
+        steps("model.pt", "model.pt", WHOLE),
+        steps("global_step1/a.pt b.pt", "global_step2/a.pt b.pt"),
+        steps("model.bin", "model.bin", "model.safetensors"),
+        "model_1.pt optim_1.pt model_2.pt optim_2.pt model_final.pt",
+        "m_step1_loss=0.5.pt opt_step1.pt m_step2_loss=nan.pt opt_step2.pt",
+    ],
+)
+def test_what_runs_do_on_purpose_is_not_a_lack(tmp_path, capsys, files):
+    write(tmp_path, files)
+    data = scanned(capsys, ".")
+    assert data["last_clean"] == data["checkpoints"][-1]["name"]
+
+
+@pytest.mark.parametrize(("sizes", "last_clean"), [([199, 199], "ckpt-2"), ([100] * 3, "ckpt-1")])
+def test_fewer_shards_are_enough_if_they_hold_as_much(tmp_path, capsys, sizes, last_clean):
+    for step, shards in (1, [100] * 4), (2, sizes):
+        (tmp_path / f"ckpt-{step}").mkdir()
+        for rank, size in enumerate(shards):
+            np.savez(f"ckpt-{step}/rank_{rank}.npz", w=np.ones(size))
+    assert scanned(capsys, ".")["last_clean"] == last_clean
+
+
+def test_the_trainers_state_is_expected_unless_it_is_skipped(tmp_path, capsys):
+    write(tmp_path, steps(WHOLE, WHOLE))
+    for name in "trainer_state.json", "eval_results.json", "README.md":
+        (tmp_path / "ckpt-1" / name).write_text("{}")
+    assert scanned(capsys, ".")["checkpoints"][1]["lacks"] == ["ckpt-1/trainer_state.json"]
+    assert scanned(capsys, ".", "--skip", "*.json")["last_clean"] == "ckpt-2"
+
+
+@pytest.mark.parametrize(
+    ("beside", "last_clean"),
+    [
+        ("", "ckpt-1"),
+        ("optimizer.pt dataloader.pt", "ckpt-1"),
+        ("zero_pp_rank_0_mp_rank_00_optim_states.pt", "ckpt-2"),
+    ],
+)
+def test_weights_with_no_values_are_no_weights(tmp_path, capsys, beside, last_clean):
+    write(tmp_path, steps(*[f"adapter_model.safetensors {beside}"] * 2))
+    empty = {"lora_A": np.ones(0, np.float32), "lora_B": np.ones(0, np.float32)}
+    safetensors.numpy.save_file(empty, "ckpt-2/adapter_model.safetensors")
+    assert scanned(capsys, ".")["last_clean"] == last_clean
+
+
+@pytest.mark.parametrize(
+    ("unknown", "verdicts"),
+    [
+        ("data/1.rec data/2.rec batch_7.rec cache.rec", "clean clean"),
+        ("ckpt-2/extra.rec", "clean unread"),
+        ("ckpt-1/extra.rec", "unread clean"),
+        ("ckpt-3/model.rec", "clean clean unread"),
+        ("extra_step_2.rec", "clean unread"),
+    ],
+)
+def test_an_unknown_file_spoils_only_its_own_step(tmp_path, capsys, unknown, verdicts):
+    write(tmp_path, steps("model.pt", "model.pt"))
+    for name in unknown.split():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        values(64).tofile(name)
+    data = scanned(capsys, ".")
+    assert [each["verdict"] for each in data["checkpoints"]] == verdicts.split()
+    assert sorted(data["unread"]) == sorted(unknown.split())
+    assert scanned(capsys, ".", "--skip", "*.rec")["last_clean"] == "ckpt-2"
+
+
+def test_a_link_to_a_checkpoint_does_not_take_its_name(tmp_path, capsys):
+    write(tmp_path, steps("model.pt", "model.pt"))
+    (tmp_path / "best").symlink_to("ckpt-2")
+    assert scanned(capsys, ".")["last_clean"] == "ckpt-2"
 
 
 NARROW = [n for n, f in FORMATS.items() if f.kind == "float" and f.size <= 2 and n[-3:] != "fnu"]

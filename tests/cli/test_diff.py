@@ -248,3 +248,19 @@ def test_weights_are_matched_whatever_lies_beside_them(diff, extra):
     for other in "b.pt", "c.pt":
         first = diff("a.pt", other)[1]["differences"][0]
         assert (first["kind"], first["name"]) == ("nonfinite", "w")
+
+
+def test_an_unknown_file_in_a_folder_is_unread_unless_both_have_the_same(tmp_path, diff):
+    for side in "ab":
+        (tmp_path / side).mkdir()
+        np.savez(f"{side}/model.npz", w=values(3))
+        values(64).tofile(f"{side}/extra.rec")
+        (tmp_path / side / "train.log").write_text(f"run {side}\n")
+    assert diff("a", "b")[0] == 0
+    values(64, (3, NAN)).tofile("b/extra.rec")
+    status, data = diff("a", "b")
+    assert (status, list(data["unread"]), data["compared"]) == (
+        2,
+        ["A: extra.rec", "B: extra.rec"],
+        1,
+    )

@@ -1,0 +1,84 @@
+"""Says what a file is that nanguard does not read, and what to do about it."""
+
+from __future__ import annotations
+
+import re
+
+NOT_READ = "which nanguard does not read; load it, and pass the result to nanguard.scan"
+
+_POINTERS = {
+    b"version https://git-lfs": "it is a Git LFS pointer, not the file itself; run git lfs pull",
+    b"/annex/objects/": "it is a git-annex pointer, not the file itself; run git annex get",
+}
+_IMPOSTORS = _POINTERS | dict.fromkeys(
+    (b"<!doctype html", b"<html"), "it is an HTML page, not weights; the download probably failed"
+)
+_TAR = rb".{257}ustar[\0 ]"
+_FLAX = rb"[\x81-\x8f\xde].*?(\xc7.|\xc8..|\xc9....|\xd8)\x01\x93"  # A map, with an array in it.
+_PACKED = {
+    "compressed with gzip": rb"\x1f\x8b",
+    "compressed with bzip2": rb"BZh\d1AY",
+    "compressed with xz": rb"\xfd7zXZ\0",
+    "compressed with Zstandard": rb"\x28\xb5\x2f\xfd",
+    "compressed with LZ4": rb"\x04\x22\x4d\x18",
+    "a tar archive": _TAR,
+    "a zip archive": rb"PK\x03\x04",
+    "a 7z archive": rb"7z\xbc\xaf",
+}
+_FORMATS = {
+    "an HDF5 file": rb"\x89HDF\r\n",
+    "a NetCDF file": rb"CDF[\x01\x02\x05]",
+    "a MATLAB file": rb"MATLAB \d\.\d MAT-file",
+    "a Parquet file": rb"PAR1\x15",
+    "an Arrow file": rb"ARROW1\0",
+    "a SQLite database": rb"SQLite format 3\0",
+    "a TensorFlow Lite model": rb"....TFL3",
+    "a Flax msgpack file": _FLAX,
+    "a pickle of protocol 0 or 1": rb"\(*([dl]p\d+\n|c[\w.]+\n\w+\n(p\d+\n|q[\0-\x09]))",
+}
+_REASONS = [
+    (re.compile(start, re.DOTALL), f"it is {what}{advice}")
+    for table, advice in ((_PACKED, "; unpack it first"), (_FORMATS, f", {NOT_READ}"))
+    for what, start in table.items()
+]
+
+
+def kind(head: bytes) -> str | None:
+    """The reason why it is unread, if its format can be told."""
+    return next((reason for start, reason in _REASONS if start.match(head)), None)
+
+
+def is_pointer(head: bytes) -> bool:
+    return head.startswith((*_POINTERS,))
+
+
+def is_tar(head: bytes) -> bool:
+    return re.match(_TAR, head, re.DOTALL) is not None
+
+
+def is_flax(head: bytes) -> bool:
+    return re.match(_FLAX, head, re.DOTALL) is not None
+
+
+def why_unread(head: bytes) -> str:
+    """For a file that was named, or whose name says that it holds weights."""
+    if not head:
+        return "it is empty"
+    if reason := _impostor(head) or kind(head):
+        return reason
+    if len(head) <= 8:
+        return f"it is truncated: it has only {len(head)} bytes"
+    if not any(head):
+        return "it begins with nothing but zeros, as a save or a copy that never finished does"
+    return "it is not in a format that nanguard reads (safetensors, torch, Paddle, GGUF, NumPy)"
+
+
+def why_unknown(head: bytes) -> str:
+    """For any other file in a folder."""
+    unknown = "it is of an unknown kind, and may hold tensors; if it holds none, skip it"
+    return _impostor(head) or kind(head) or unknown
+
+
+def _impostor(head: bytes) -> str | None:
+    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    return next((reason for start, reason in _IMPOSTORS.items() if text.startswith(start)), None)

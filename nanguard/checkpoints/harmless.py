@@ -1,0 +1,160 @@
+"""Knows the files that hold no tensors: text, media, logs, tokenizers, and archives of those."""
+
+from __future__ import annotations
+
+import codecs
+import importlib
+import os
+import re
+import tarfile
+import zipfile
+from collections.abc import Iterator
+from pathlib import PurePath
+from typing import IO
+
+from . import foreign, names, readers
+
+SAMPLE = 4096
+_FEW_BYTES = 40
+_MOST_MEMBERS = 10_000
+_MOST_UNPACKED = 256 << 20
+_PACKERS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "lzma"}
+
+_SIGNATURES = {
+    "PNG": rb"\x89PNG\r\n",
+    "JPEG": rb"\xff\xd8\xff[\xe0-\xef]..(JFIF|Exif|Adobe|ICC_)",
+    "GIF": rb"GIF8[79]a",
+    "WebP, WAV, AVI": rb"RIFF....(WEBP|WAVE|AVI )",
+    "MP4, MOV, M4A, AVIF, HEIC": rb"\0\0\0.ftyp",
+    "JPEG 2000": rb"\0\0\0\x0cjP  ",
+    "WebM, Matroska": rb"\x1aE\xdf\xa3",
+    "FLAC, Ogg, AIFF, AU, MIDI": rb"fLaC|OggS\0|FORM....AIF[FC]|\.snd\0|MThd\0",
+    "MP3 with a tag": rb"ID3[\x02-\x04]\0",
+    "PDF": rb"%PDF-\d",
+    "TensorBoard events": rb".{4}\0{4}.{4,32}brain\.Event:",
+    "Weights & Biases log": rb":W&B",
+    "SentencePiece tokenizer": rb"(\n.\n.{2,65}?\x15.{4}(\x18.)?){3}",
+    "macOS's folder settings": rb"\0\0\0\x01Bud1",
+    "Vim's swap file": rb"b0VIM ",
+}
+_SIGNATURE = re.compile(b"|".join(_SIGNATURES.values()), re.DOTALL)
+# Raw numbers may begin with these by chance, or the format has other uses, so the name must agree.
+_WEAK_SIGNATURES = {
+    r".*\.jpe?g": rb"\xff\xd8\xff",
+    r".*\.bmp": rb"BM",
+    r".*\.ico": rb"\0\0\x01\0",
+    r".*\.tiff?": rb"II[*+]\0|MM\0[*+]",
+    r".*\.p[bgpn]m": rb"P[4-6]\s",
+    r".*\.(mp3|aac)": rb"\xff[\xe0-\xff]",
+    r".*\.(ttf|otf|woff2?)": rb"\0\x01\0\0|OTTO|wOF[F2]",
+    r".*\.pyc": rb"..\r\n",
+    r".*\.(txt|log|out|err|csv|json)": rb"\xff\xfe|\xfe\xff",  # UTF-16, in any script.
+    r".*tfevents.*": rb".{4}\0{4}.{4}\t",
+    r"thumbs\.db": rb"\xd0\xcf\x11\xe0",
+    r"(mlflow|mlruns|optuna).*\.(db|sqlite3?)|\.coverage": rb"SQLite format 3\0",
+}
+_WEAK = [
+    (re.compile(name, re.IGNORECASE), re.compile(start, re.DOTALL))
+    for name, start in _WEAK_SIGNATURES.items()
+]
+# Bells, backspaces and escapes are left out, because progress bars write them.
+_CONTROL = re.compile(rb"[\0-\x06\x0e-\x1a\x1c-\x1f\x7f]")
+_HOLE = re.compile(rb"\0{16,}|^\0+|\0+$")
+
+
+def is_harmless(name: str, file: IO[bytes]) -> bool:
+    head = file.read(SAMPLE)
+    if _has_signature(name, head):
+        return True
+    if not head.startswith((*_PACKERS, *readers.ZIP)) and not foreign.is_tar(head):
+        return _is_text(name, head, *_later_samples(file))
+    try:
+        return _holds_nothing_else(name, head, file)
+    except Exception:  # Each decompressor has exceptions of its own, and may not be installed.
+        return False
+
+
+def _has_signature(name: str, head: bytes) -> bool:
+    return bool(_SIGNATURE.match(head)) or any(
+        start.match(head) and ending.fullmatch(name) for ending, start in _WEAK
+    )
+
+
+def _later_samples(file: IO[bytes]) -> Iterator[bytes]:
+    """Many formats put raw numbers after a header of text."""
+    size = file.seek(0, os.SEEK_END)
+    for offset in (size // 2, size - SAMPLE) if size > SAMPLE else ():
+        file.seek(offset - offset % 2)
+        yield file.read(SAMPLE + 1)
+
+
+def _is_text(name: str, head: bytes, *others: bytes) -> bool:
+    if foreign.is_pointer(head):
+        return names.sounds_harmless(name)
+    if foreign.kind(head) is not None:
+        return False
+    samples = [head, *others]
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or _is_wide(head):
+        samples = [each.replace(b"\0", b"") for each in (head[2:], *others)]
+    elif names.sounds_harmless(name) and head.strip(b"\0"):
+        # A log has runs of zeros where a crash or a second writer left a gap.
+        samples = [_HOLE.sub(b"", each) if b"\n" in head else each for each in samples]
+    return all(map(_reads_as_text, samples))
+
+
+def _is_wide(head: bytes) -> bool:
+    """UTF-16 with no byte order mark: lines in which every other byte is zero."""
+    even, odd = head[::2], head[1::2]
+    return any(b"\n" in a and 0 not in a and not any(b) for a, b in ((even, odd), (odd, even)))
+
+
+def _reads_as_text(sample: bytes) -> bool:
+    """In any encoding built on ASCII. Of raw floats, 4 to 10 bytes in 100 are control codes."""
+    if 0 in sample or len(_CONTROL.findall(sample)) > max(
+        len(sample) // 100, 2 * (b"\n" in sample)
+    ):
+        return False
+    not_utf8 = sample.decode(errors="replace").count("\N{REPLACEMENT CHARACTER}")
+    return 3 * not_utf8 <= len(sample) or 20 * len(sample.split()) >= len(sample) > _FEW_BYTES
+
+
+def _holds_nothing_else(name: str, head: bytes, file: IO[bytes]) -> bool:
+    """Archives within archives are not opened."""
+    for count, (path, start) in enumerate(_members(name, head, file)):
+        own = PurePath(path)
+        if count >= _MOST_MEMBERS:
+            return False
+        if not names.IGNORED_FOLDERS.isdisjoint(own.parts) or own.name.startswith("._"):
+            continue
+        if names.WEIGHTS.search(own.name) or own.name in names.STORES:
+            return False
+        if not (_has_signature(own.name, start) or _is_text(own.name, start)):
+            return False
+    return True
+
+
+def _members(name: str, head: bytes, file: IO[bytes]) -> Iterator[tuple[str, bytes]]:
+    """The name and the first bytes of each."""
+    file.seek(0)
+    if head.startswith(readers.ZIP):
+        with zipfile.ZipFile(file) as archive:
+            for info in archive.infolist():
+                # zipfile sets no bound on how much the other methods decompress at once.
+                if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                    raise zipfile.BadZipFile("it is compressed by an unusual method")
+                with archive.open(info) as member:
+                    yield info.filename, member.read(SAMPLE)
+        return
+    packer = next((module for start, module in _PACKERS.items() if head.startswith(start)), None)
+    with importlib.import_module(packer).open(file) if packer else file as unpacked:
+        if not foreign.is_tar(start := unpacked.read(SAMPLE)):
+            yield PurePath(name).stem, start
+            return
+        unpacked.seek(0)
+        with tarfile.open(fileobj=unpacked, mode="r:") as tar:
+            for entry in tar:
+                if entry.isfile() and (content := tar.extractfile(entry)):
+                    yield entry.name, content.read(SAMPLE)
+                # The next member can be reached only by decompressing this one.
+                if packer and entry.offset_data + entry.size > _MOST_UNPACKED:
+                    raise tarfile.ReadError("it is too large to look through")

@@ -1,0 +1,54 @@
+"""What the name of a file in a folder says about it."""
+
+from __future__ import annotations
+
+import functools
+import mimetypes
+import re
+from pathlib import PurePath
+
+WEIGHTS = re.compile(
+    r"\.(safetensors|sft|npy|npz|pt|pth|pth\.tar|pt2|ptl|pte|bin|ckpt|distcp|nemo|pkl|pickle|joblib"
+    r"|pdparams|pdopt|pdiparams|gguf|ggml|h5|hdf5|keras|msgpack|onnx|onnx_data|pb|tflite|ot"
+    r"|eqx|flax|torchscript|mlmodel|ocdbt|zarray|incomplete|data-\d+-of-\d+)"
+    r"(\.(gz|bz2|xz|zst|lz4|zip))?$"
+    # Archives that say what they hold, and Flax's msgpack files.
+    r"|(model|ckpt|checkpoint|weights).*\.(zip|tgz|tar(\.(gz|bz2|xz|zst))?)$|^checkpoint_\d+$",
+    re.IGNORECASE,
+)
+INDEX = re.compile(r"\.index(\.\w+)?\.json$", re.IGNORECASE)
+
+STORES = {
+    "manifest.ocdbt": "an Orbax checkpoint",
+    "_METADATA": "an Orbax checkpoint",
+    ".zarray": "a Zarr store",
+    "zarr.json": "a Zarr store",
+}
+"""The files that mark a folder as a store. A Zarr array of nothing but NaN may have no other."""
+
+IGNORED_FOLDERS = frozenset(
+    {".git", ".hg", ".svn", ".bzr", ".jj"}
+    | {"__pycache__", ".mypy_cache", ".ruff_cache", "__MACOSX"}
+    # The Hugging Face cache records a file that a repository lacks as an empty one in .no_exist.
+    | {".no_exist", ".locks"}
+)
+
+_HARMLESS_TYPES = ("text/", "image/", "audio/", "video/", "application/json", "application/pdf")
+# What mimetypes does not know in every version of Python.
+_HARMLESS = re.compile(
+    r"\.(log|out|err|md|rst|ya?ml|toml|jsonl|ipynb|lock|pid|sock|wandb|webp|flac|ogg|spm|tiktoken)$"
+    r"|tfevents|^(tokenizer|spiece|sentencepiece.*)\.model$|^latest-run$|^\.#",
+    re.IGNORECASE,
+)
+
+
+def sounds_harmless(name: str) -> bool:
+    """A name can lie, so this never decides alone about a file whose content can be seen."""
+    kind = _types().get(PurePath(name).suffix.lower(), "")
+    return kind.startswith(_HARMLESS_TYPES) or _HARMLESS.search(name) is not None
+
+
+@functools.cache
+def _types() -> dict[str, str]:
+    """Python's own table, which unlike the module's is the same on every machine."""
+    return mimetypes.MimeTypes().types_map[True]
