@@ -144,7 +144,8 @@ class _Finder:
                 linked.add(identity)
             with open(path, "rb") as file:
                 head = file.read(HEAD)
-                if identity in self.files or looks_like_weights(head):
+                file.seek(0)
+                if identity in self.files or looks_like_weights(file):
                     self._add_file(path)
                     return
                 file.seek(0)

@@ -16,6 +16,7 @@ from . import foreign, names, readers
 
 SAMPLE = 4096
 _FEW_BYTES = 40
+_WIDEST_REPEAT = 10
 _MOST_MEMBERS = 10_000
 _MOST_UNPACKED = 256 << 20
 _PACKERS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "lzma"}
@@ -93,6 +94,9 @@ def _is_text(name: str, head: bytes, *others: bytes) -> bool:
         return names.sounds_harmless(name)
     if foreign.kind(head) is not None:
         return False
+    # An array of one value repeats a few bytes, which may all be letters.
+    if len(head) > _FEW_BYTES and len(set(head)) <= _WIDEST_REPEAT and b"\n" not in head:
+        return False
     samples = [head, *others]
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or _is_wide(head):
         samples = [each.replace(b"\0", b"") for each in (head[2:], *others)]
@@ -109,10 +113,9 @@ def _is_wide(head: bytes) -> bool:
 
 
 def _reads_as_text(sample: bytes) -> bool:
-    """In any encoding built on ASCII. Of raw floats, 4 to 10 bytes in 100 are control codes."""
-    if 0 in sample or len(_CONTROL.findall(sample)) > max(
-        len(sample) // 100, 2 * (b"\n" in sample)
-    ):
+    """Of the bytes of raw floats, 4 to 10 in 100 are control codes and few are spaces."""
+    strays = max(len(sample) // 100, 2) if b"\n" in sample else 0
+    if 0 in sample or len(_CONTROL.findall(sample)) > strays:
         return False
     not_utf8 = sample.decode(errors="replace").count("\N{REPLACEMENT CHARACTER}")
     return 3 * not_utf8 <= len(sample) or 20 * len(sample.split()) >= len(sample) > _FEW_BYTES

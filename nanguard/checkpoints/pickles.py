@@ -44,6 +44,10 @@ def walk(
     return Walk(storages.find, embedded, paddle=paddle, plain=plain).entries(value)
 
 
+def is_legacy_torch(head: bytes) -> bool:
+    return _LEGACY_MAGIC.to_bytes(10, "little") in head[:32]
+
+
 def torch_folder(archive: Archive) -> str | None:
     """torch names the folder after the file, which may since have been renamed or zipped again."""
     found = [info.filename for info in archive.members if f"/{info.filename}".endswith("/data.pkl")]

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import os
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING
 
 from ..errors import UnreadableError
 from ..nest import join
@@ -24,8 +25,13 @@ _FIRST_MEMBER = re.compile(rb"\.(npy|pkl)$|^[^/]+/data/0$")  # The last is of To
 _PADDLE_SUFFIXES = (".pdparams", ".pdopt", ".pdema", ".pdstates", ".pdtensor")
 
 
-def looks_like_weights(head: bytes) -> bool:
+def looks_like_weights(file: IO[bytes]) -> bool:
     """For a file whose name says nothing."""
+    head = file.read(HEAD)
+    # Among thousands of raw chunks, some begin with the two bytes that a pickle does.
+    if unpickling.matches(head) and not safetensors.matches(head):
+        file.seek(-1, os.SEEK_END)
+        return file.read(1) == b"." or pickles.is_legacy_torch(head)
     if head.startswith(ZIP):  # The first member's name follows a 30-byte header.
         first = head[30 : 30 + int.from_bytes(head[26:28], "little")]
         return _FIRST_MEMBER.search(first) is not None

@@ -111,9 +111,10 @@ def _runs(
         # A file of an unknown kind starts no series, and is a step only if it is named like one.
         patterns = {_pattern(n) for mark in groups if mark.is_numbered for n in groups[mark]}
         for name in sorted(strangers, key=natural):
-            mark = _mark(name, any(len(parts) > depth + 1 for parts in children[name].values()))
-            is_placed = mark.is_numbered or mark.is_last
-            if is_placed and (mark in groups or _pattern(name) in patterns):
+            is_folder = any(len(parts) > depth + 1 for parts in children[name].values())
+            mark = _mark(name, is_folder)
+            is_alike = _pattern(name) in patterns and (is_folder or _pattern(name) != "#")
+            if (mark.is_numbered or mark.is_last) and (mark in groups or is_alike):
                 groups.setdefault(mark, []).append(name)
     ordered = [mark for mark in groups if mark.is_numbered or mark.is_last]
     if len(ordered) > 1 and any(mark.is_numbered for mark in ordered):

@@ -68,6 +68,8 @@ UNREAD = {
     "picture.png": (WEIGHTS.tobytes(), "unknown kind"),
     "scalar": (np.float32(NAN).tobytes(), "unknown kind"),
     "all_ones": (b"\xff" * 64, "unknown kind"),
+    "constant": (np.full(9000, 0.7, np.float32).tobytes(), "unknown kind"),
+    "like_a_pickle": (b"\x80\x04" + WEIGHTS.tobytes(), "unknown kind"),
     "zeros": (bytes(9000), "unknown kind"),
     "like_a_bitmap": (b"BM" + WEIGHTS.tobytes(), "unknown kind"),
     "text_then_numbers": (LOG.encode() + WEIGHTS.tobytes(), "unknown kind"),
@@ -180,6 +182,7 @@ def test_an_orbax_checkpoint_is_unread(tmp_path):
 def test_many_unknown_files_fit_one_screen_and_hide_no_other(capsys):
     for number in range(500):
         put(f"data/{number}", WEIGHTS[:8].tobytes())
+    put("data/7", b"\x80\x02" + WEIGHTS[:8].tobytes())
     put("z.gz", gzip.compress(TORCH))
     assert main(["scan", "."]) == 2
     text = capsys.readouterr().out
