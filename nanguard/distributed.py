@@ -47,4 +47,5 @@ def from_every_rank(value: T, group: Any) -> dict[int, T]:
     module = _require(group)
     values: list[Any] = [None] * module.get_world_size(group)
     module.all_gather_object(values, value, group)
-    return dict(zip(module.get_process_group_ranks(group), values, strict=True))
+    ranks = module.get_process_group_ranks(module.group.WORLD if group is None else group)
+    return dict(zip(ranks, values, strict=True))

@@ -188,7 +188,6 @@ class Gate:
     def __init__(self, kit: Kit, optimizer: Any, listener: Callable[[], Listener | None]) -> None:
         self._kit, self._optimizer, self._listener = kit, optimizer, listener
         self._stand_ins: dict[str, tuple[Any, Any]] = {}
-        self._plain = self._open, self._close
         self._uncompiled = kit.uncompiled(self._open), kit.uncompiled(self._close)
         self._ask, self._is_announced = kit.uncompiled(self._ask_unannounced), False
         self._backstop = kit.backstop(optimizer, self._allows_unannounced)
@@ -215,7 +214,7 @@ class Gate:
     def _stand_in(self, step: Any) -> Any:
         def stand_in(*args: Any, **kwargs: Any) -> Any:
             listener, stepped = None, False
-            enter, leave = self._uncompiled if self._kit.is_compiling() else self._plain
+            enter, leave = self._uncompiled
             try:
                 listener, args, kwargs = enter(args, kwargs)
                 result = step(*args, **kwargs)

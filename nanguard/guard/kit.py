@@ -169,9 +169,6 @@ class Kit(ABC):
         """What tells one way of going wrong from another, or ``None`` if there is no telling."""
         return None
 
-    is_compiling: Callable[[], object] = bool
-    """Whether a compiler is watching the frames that run now. It must not be Python code."""
-
     def uncompiled(self, function: F, *, recursive: bool = True) -> F:
         """The function, kept from a compiler that is at work on the step."""
         return function

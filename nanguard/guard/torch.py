@@ -75,8 +75,6 @@ class TorchKit(Kit):
     scaler, scaler_adapter = torch.amp.GradScaler, TorchScaler
     steps, clears, model_clears = ("step",), ("zero_grad",), "zero_grad"
 
-    is_compiling = compat.compiler_callback
-
     def bare(self, model: Any) -> Any:
         if isinstance(model, (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)):
             return self.bare(model.module)
@@ -231,8 +229,6 @@ class TorchKit(Kit):
 
     def fingerprint(self, loss: Any) -> Hashable:
         """The graph's nodes, and what is amiss in the tensors that they have saved."""
-        if not compat.shows_saved_tensors:
-            return None
         waiting, seen, found = [loss.grad_fn], {None}, []
         while waiting:
             if (node := waiting.pop()) not in seen:

@@ -66,8 +66,10 @@ def _exchange(old: list[Any], new: list[Any]) -> None:
 @patches.shared
 def _hooks(undo: contextlib.ExitStack) -> None:
     # A compiled function that is called under a dispatch mode would stay eager for good.
-    undo.enter_context(torch.compiler.set_stance("force_eager"))
+    undo.enter_context(compat.stance("force_eager"))
     patches.wrap(undo, torch, "compile", "torch", _compile)
+    if exporter := compat.strict_exporter():
+        patches.wrap(undo, *exporter, "torch", _export)
     patches.wrap(undo, compat.HigherOrderOperator, "dispatch", "torch", _higher_order)
     patches.wrap(undo, torch.Tensor, "as_subclass", "torch", _unseen)
     new = patches.wrapped(torch.Tensor.__new__, "torch", _new)
@@ -76,7 +78,7 @@ def _hooks(undo: contextlib.ExitStack) -> None:
 
 @patches.shared
 def _compiling(undo: contextlib.ExitStack) -> None:
-    undo.enter_context(torch.compiler.set_stance("default"))
+    undo.enter_context(compat.stance("default"))
 
 
 def _compile(_: TorchTracer, compile: Any, *args: Any, **kwargs: Any) -> Any:
@@ -85,14 +87,18 @@ def _compile(_: TorchTracer, compile: Any, *args: Any, **kwargs: Any) -> Any:
     Run eagerly, they fail, or lose the gradients of those tensors without a word.
     """
     compiled = compile(*args, **kwargs)
-    if not (kwargs.get("fullgraph") and sys._getframe(2).f_code.co_filename.startswith(_TORCH)):
-        return compiled
+    is_torchs = kwargs.get("fullgraph") and sys._getframe(2).f_code.co_filename.startswith(_TORCH)
+    return functools.partial(_really_compiled, compiled) if is_torchs else compiled
 
-    def really_compiled(*args: Any, **kwargs: Any) -> Any:
-        with suspended(), _compiling():
-            return compiled(*args, **kwargs)
 
-    return really_compiled
+def _export(_: TorchTracer, export: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result = _really_compiled(export, *args, **kwargs)
+    return functools.partial(_really_compiled, result) if callable(result) else result
+
+
+def _really_compiled(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with suspended(), _compiling():
+        return function(*args, **kwargs)
 
 
 def _higher_order(

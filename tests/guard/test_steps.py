@@ -215,7 +215,8 @@ def test_inf_that_was_there_at_the_start_is_left_alone_and_more_is_not():
 )
 def test_what_the_optimizer_made_is_raised_even_under_skip(dtype, kind, options, factor, says):
     model = nn.Linear(2, 1, bias=False).to(dtype)
-    optimizer = kind(model.parameters(), **options)
+    optimizer = kind(model.parameters())
+    optimizer.param_groups[0].update(options)  # As a scheduler would: NaN may be refused at first.
 
     @ng.Guard(model, optimizer, on_nonfinite="skip")
     def step():

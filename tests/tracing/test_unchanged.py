@@ -104,7 +104,7 @@ def exported(x, w):
         def forward(self, x, w):
             return cond(x, w)
 
-    return torch.export.export(Net(), (x.detach(), w.detach())).module()(x, w)
+    return torch.export.export(Net(), (x.detach(), w.detach()), strict=True).module()(x, w)
 
 
 PROGRAMS = [

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import itertools
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -110,8 +112,19 @@ def is_joined(module: Any) -> bool:
     return bool(getattr(vars(module).get("_join_config"), "enable", False))
 
 
-compiler_callback = _find("torch:_C._dynamo.eval_frame.get_eval_frame_callback", otherwise=object)
-"""True while ``torch.compile`` watches the running frames. To say so always costs only time."""
+def stance(name: str) -> Any:
+    """A context for ``torch.compiler.set_stance``."""
+    # In torch 2.6, each use takes three references to None, which Python 3.11 can run out of.
+    for _ in range(3):
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(None))
+    return torch.compiler.set_stance(name)
+
+
+def strict_exporter() -> tuple[Any, str] | None:
+    """Where the function is kept that ``torch.export`` compiles with."""
+    compiler = sys.modules.get("torch._dynamo")
+    return (compiler, "export") if hasattr(compiler, "export") else None
+
 
 # Optimizers and scalers
 
@@ -160,8 +173,7 @@ next_node_number = _find(
 )
 number_of_node = _attribute("Node._sequence_nr", lost=_BACKWARD_LINES, otherwise=always(always(-1)))
 
-# Without it, a guard replays each repeat of a fault to recognise it.
-shows_saved_tensors = _find("torch:_C._autograd.SavedTensor.unpack_hook") is not None
+_SHOWS_HOOKS = _find("torch:_C._autograd.SavedTensor.unpack_hook") is not None
 
 
 def saved_tensors(node: Any) -> Iterator[Any]:
@@ -171,8 +183,22 @@ def saved_tensors(node: Any) -> Iterator[Any]:
             with contextlib.suppress(RuntimeError, AttributeError):  # Freed by a backward pass.
                 saved = getattr(node, name)
                 for each in saved if isinstance(saved, tuple) else [saved]:
-                    if each.unpack_hook is None:
+                    if not _SHOWS_HOOKS:
+                        yield _by_hooking(each)
+                    elif each.unpack_hook is None:
                         yield each.data
+
+
+def _by_hooking(saved: Any) -> Any:
+    """A hook is given the tensor at once. It is refused if there is one already."""
+    given = []
+
+    def pack(tensor: Any) -> Any:
+        given.append(tensor.detach())
+        return given[0]
+
+    saved.register_hooks(pack, lambda tensor: tensor)
+    return given[0]
 
 
 # Dispatch
