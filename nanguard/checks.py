@@ -8,11 +8,12 @@ import functools
 import itertools
 import math
 import os
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, overload
 
 from . import distributed, forks, frameworks, nest, shortcuts
-from .errors import NonFiniteError
+from .errors import NonFiniteError, UnreadableError
 from .measure import any_nonfinite, measure
 from .protocol import Stats
 from .report import Level, Report, announce, error_message, merging
@@ -39,7 +40,17 @@ def all_finite(x: Any, *, group: Any = None) -> bool:
     if group is not None:
         return _on_all_ranks(x, group)
     verdict = shortcuts.all_finite(x)
-    return _all_finite(x) if verdict is None else verdict
+    if verdict is None or (type(x) is dict and _may_mislead(x, verdict)):
+        return _all_finite(x)  # type: ignore[no-any-return]
+    return verdict
+
+
+def _may_mislead(state: dict[Any, Any], verdict: bool) -> bool:
+    """In bitsandbytes' state dicts, codes pass for floats, and an offset for integers."""
+    if verdict and "bitsandbytes" not in sys.modules:  # Spares others a look at every key.
+        return False
+    inner = (each for each in state.values() if type(each) is dict)
+    return nest.decoded(state) is not state or any(_may_mislead(each, verdict) for each in inner)
 
 
 def _on_all_ranks(x: Any, group: Any) -> bool:
@@ -83,7 +94,13 @@ def stats(tensor: Any) -> Stats:
     """Counts, range, mean and the first bad index of one tensor, from one pass over it."""
     if (quick := shortcuts.stats([tensor])) is not None:
         return quick[0]
-    return measure([nest.single(tensor).view()])[0].stats
+    leaf = nest.single(tensor)
+    figures = measure([leaf.view()])[0].stats
+    has_more = figures.first_bad is None and leaf.require_adapter().attributes(tensor).members
+    # The figures of a quantized weight's codes alone would call it clean.
+    if has_more and "int" in figures.dtype and not all_finite(tensor):
+        raise UnreadableError("it holds codes, and its scales are not all finite; use scan")
+    return figures
 
 
 def scan(x_or_paths: Any, *, skip: Skip = (), strict: bool = False, group: Any = None) -> Report:
@@ -108,6 +125,10 @@ def scan(x_or_paths: Any, *, skip: Skip = (), strict: bool = False, group: Any =
 def _if_flat_and_clean(x: Any) -> Report | None:
     """The usual case, a list or a state dict of healthy host tensors, needs no walk."""
     if type(x) not in (list, tuple, dict, collections.OrderedDict):
+        return None
+    if isinstance(x, dict) and nest.decoded(x) is not x:
+        return None
+    if getattr(x, "__dict__", {}).keys() - {"_metadata"}:  # That holds a state dict's versions.
         return None
     names = list(map(str, x if isinstance(x, dict) else range(len(x))))
     measured = shortcuts.stats(list(x.values() if isinstance(x, dict) else x))
@@ -187,7 +208,8 @@ def check(
             "to check several tensors, put them in a list"
         )
     only_bad = chosen <= Level.WARN
-    if only_bad and skip is _NO_SKIP and shortcuts.all_finite(x):
+    is_clean = only_bad and skip is _NO_SKIP and shortcuts.all_finite(x)
+    if is_clean and not (isinstance(x, dict) and _may_mislead(x, True)):
         return x
 
     survey, result = Survey(skip, strict), x

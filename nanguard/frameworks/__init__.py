@@ -17,6 +17,9 @@ _FRAMEWORKS = {
     "jax": "jax.adapter",
     "paddle": "paddle.adapter",
     "pandas": "pandas",
+    "polars": "polars",
+    "pyarrow": "arrow",
+    "scipy.sparse": "scipy",
     "transformers": "transformers",
     "dask": "dask",
 }
@@ -52,7 +55,8 @@ def name_of(adapter: Adapter) -> str:
 
 
 def is_tensor(value: object) -> bool:
-    return hasattr(value, "shape") and adapter_for(type(value)) is not None
+    adapter = adapter_for(type(value))
+    return adapter is not None and adapter.has_rows and hasattr(value, "shape")
 
 
 def rank() -> int | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .. import registry
@@ -21,13 +21,57 @@ class Role(enum.Enum):
     BUFFER = enum.auto()
     """Among a model's buffers."""
     STORED = enum.auto()
-    """In a file."""
+    """In a file, or in a pytree that does not say which of its arrays are parameters."""
+    ATTRIBUTE = enum.auto()
+    """Kept by an object beside what it declares: no parameter, buffer, field or item."""
+    SETTING = enum.auto()
+    """Chosen, not computed: a static number, a literal in a graph or a metric's default."""
+
+
+class Kind(enum.Enum):
+    """What the instances of a framework's class are."""
+
+    TENSOR = enum.auto()
+    MODEL = enum.auto()
+    OPTIMIZER = enum.auto()
+    DATA = enum.auto()
+    """A table or a lazy array. One that a model refers to is its data set, not a part of it."""
+    OBJECT = enum.auto()
+    """Anything else. Its tensors are among its attributes."""
 
 
 class Member(NamedTuple):
     name: str
     value: Any
-    role: Role = Role.PLAIN
+    role: Role | None = None
+    """``None`` for that of its holder."""
+
+
+class Attributes(NamedTuple):
+    """What an object keeps beside its members. It is searched for tensors, and may be anything."""
+
+    members: Sequence[Member] = ()
+    covered: Sequence[Any] = ()
+    """Objects that the search is to leave out, wherever it meets them."""
+    of_optimizer: bool = False
+    """A model that an optimizer refers to is no part of it."""
+
+
+NO_ATTRIBUTES = Attributes()
+
+
+class Deferred:
+    """Attributes that take work to get, and that hold no gradient."""
+
+    def __init__(self, get: Callable[..., Iterable[Member]], *args: Any) -> None:
+        self.get, self.args = get, args
+
+
+class Refusal:
+    """Stands in a nest for values that exist and cannot be read, so that they get a name."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
 
 
 class Destination(NamedTuple):
@@ -44,6 +88,9 @@ class Destination(NamedTuple):
 
 class Adapter(ABC):
     """One framework. Methods raise ``UnreadableError`` with a reason; the caller adds the name."""
+
+    has_rows = True
+    """``tensor[n]`` is a row of any of its tensors."""
 
     @abstractmethod
     def owns(self, cls: type) -> bool:
@@ -73,6 +120,36 @@ class Adapter(ABC):
         """The gradients of a model or an optimizer. ``None`` for anything else."""
         return None
 
+    def kind(self, cls: type) -> Kind:
+        return Kind.TENSOR
+
+    def attributes(self, obj: Any) -> Attributes:
+        return NO_ATTRIBUTES
+
+    def inner_tensors(self, tensor: Any) -> Iterable[Member] | None:
+        """For a tensor that only wraps others, such as a quantized weight's codes and scales."""
+        return None
+
+    def decoded(self, state: Mapping[Any, Any]) -> Mapping[Any, Any]:
+        """A state dict in which no packed codes pass for floats."""
+        return state
+
+    def gradient(self, tensor: Any) -> Any:
+        """The gradient that is stored on a tensor, if there is one."""
+        return None
+
+    def has_values(self, tensor: Any) -> bool:
+        """Not so for a placeholder, or once its memory has been freed."""
+        return True
+
+    def base(self, tensor: Any) -> Any:
+        """The tensor that it is a view of, if that has all its values."""
+        return None
+
+    def place(self, tensor: Any) -> Hashable | None:
+        """Equal for two tensors that are the same memory, read in the same way."""
+        return None
+
     def is_text(self, tensor: Any) -> bool:
         """Whether it holds strings or dates, which are passed over."""
         return False
@@ -99,6 +176,10 @@ class Adapter(ABC):
         """For a container of any class that was registered with the framework, its contents."""
         return None
 
+    def open_opaque(self, obj: Any) -> Iterable[Member] | None:
+        """For an object of the framework's whose tensors are not among its Python attributes."""
+        return None
+
     def rank(self) -> int | None:
         """This process's rank, if the framework is running distributed."""
         return None
@@ -110,6 +191,11 @@ class Node(NamedTuple):
     children: Iterable[tuple[Any, ...]]
     """Each is a key and a value, or a Member."""
     rebuild: Callable[[list[Any]], Any]
+    attributes: Attributes = NO_ATTRIBUTES
+    is_data: bool = False
+    """It is a plain container, whose attributes may be data or gradients as its children are."""
+    is_copied: bool = False
+    """``rebuild`` gives the new container the attributes of the old."""
 
 
 class Tracing(ABC):
@@ -147,14 +233,29 @@ def unknown_dtype(dtype: object) -> UnreadableError:
 
 
 def model_members(
-    parameters: Iterable[tuple[str, Any]], buffers: Iterable[tuple[str, Any]]
+    adapter: Adapter, parameters: Iterable[tuple[str, Any]], buffers: Iterable[tuple[str, Any]]
 ) -> Iterable[Member]:
     for name, parameter in parameters:
-        yield Member(name, parameter)
-        yield Member(f"{name}.grad", parameter.grad)
+        yield Member(name, parameter, Role.PLAIN)
+        yield Member(f"{name}.grad", parameter.grad, Role.PLAIN)
     for name, buffer in buffers:
         yield Member(name, buffer, Role.BUFFER)
+        if (gradient := adapter.gradient(buffer)) is not None:
+            yield Member(f"{name}.grad", gradient, Role.PLAIN)
 
 
-def gradient_members(parameters: Iterable[tuple[Any, Any]]) -> Iterable[Member]:
-    return (Member(f"{name}.grad", parameter.grad) for name, parameter in parameters)
+def gradient_members(
+    adapter: Adapter, parameters: Iterable[tuple[Any, Any]], buffers: Iterable[tuple[str, Any]] = ()
+) -> Iterable[Member]:
+    for name, parameter in parameters:
+        yield Member(f"{name}.grad", parameter.grad)
+        # Megatron and Paddle's fleet accumulate in float32 there, and clear the other.
+        if (main := getattr(parameter, "main_grad", None)) is not None:
+            yield Member(f"{name}.main_grad", main)
+    for name, buffer in buffers:
+        if (gradient := adapter.gradient(buffer)) is not None:
+            yield Member(f"{name}.grad", gradient)
+
+
+def join(prefix: str, key: object) -> str:
+    return f"{prefix}.{key}" if prefix and key != "" else prefix or str(key)

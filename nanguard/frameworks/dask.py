@@ -15,7 +15,7 @@ from ..errors import UnreadableError
 from ..formats import Format, format_of
 from ..views import Blocks, Composite, Remote, View
 from . import adapter_for, foreign
-from .base import Adapter, Destination, Member, unknown_dtype
+from .base import Adapter, Destination, Kind, Member, unknown_dtype
 from .numpy import holds_text
 
 
@@ -24,6 +24,9 @@ class DaskAdapter(Adapter):
         # Other libraries import Dask without its arrays, which are slow to load.
         array = getattr(sys.modules.get("dask.array"), "Array", None)
         return array is not None and issubclass(cls, array)
+
+    def kind(self, cls: type) -> Kind:
+        return Kind.DATA
 
     def view(self, tensor: Any) -> View:
         dtype = tensor.dtype

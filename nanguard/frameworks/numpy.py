@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from ..formats import Format
 from ..protocol import Buffer, Reader
 from ..views import Composite, Piece, View, unravel
-from .base import Adapter, Destination, Member
+from . import objects
+from .base import NO_ATTRIBUTES, Adapter, Attributes, Destination, Member
 
 _MASKED_BLOCK = 1 << 18
 
@@ -56,6 +57,11 @@ class NumpyAdapter(Adapter):
         if dtype.kind == "O":
             return (Member(".".join(map(str, at)), obj[at]) for at in np.ndindex(obj.shape))
         return None
+
+    def attributes(self, obj: Any) -> Attributes:
+        if type(obj) is np.ndarray or not isinstance(obj, np.ndarray):
+            return NO_ATTRIBUTES
+        return Attributes(objects.public(obj))
 
     def is_text(self, tensor: Any) -> bool:
         return isinstance(tensor, (np.ndarray, np.generic)) and holds_text(tensor.dtype)

@@ -11,7 +11,7 @@ import pandas as pd
 from ..errors import UnreadableError
 from ..protocol import Buffer
 from ..views import View
-from .base import Member
+from .base import Kind, Member
 from .foreign import ForeignAdapter, converted
 
 # What pandas calls a column's content, once its missing values are left out.
@@ -25,6 +25,9 @@ class PandasAdapter(ForeignAdapter):
         return issubclass(
             cls, (pd.DataFrame, pd.Series, pd.Index, pd.api.extensions.ExtensionArray)
         )
+
+    def kind(self, cls: type) -> Kind:
+        return Kind.DATA
 
     def members(self, obj: Any) -> Iterable[Member] | None:
         if isinstance(obj, pd.DataFrame):

@@ -9,7 +9,8 @@ from typing import Any
 from ..errors import UnreadableError
 from ..formats import Format
 from ..views import View
-from .base import Adapter, Destination, Member
+from . import objects
+from .base import Adapter, Attributes, Destination, Kind, Member
 
 
 class TransformersAdapter(Adapter):
@@ -23,6 +24,12 @@ class TransformersAdapter(Adapter):
             for name, value in vars(obj).items()
             if isinstance(value, holders) or self.owns(type(value))
         ]
+
+    def kind(self, cls: type) -> Kind:
+        return Kind.OBJECT
+
+    def attributes(self, obj: Any) -> Attributes:
+        return Attributes(objects.attributes(obj))
 
     def view(self, tensor: Any) -> View:
         raise UnreadableError("it is a cache, not a tensor")

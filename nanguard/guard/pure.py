@@ -10,6 +10,7 @@ import numpy as np
 from .. import nest
 from ..checks import all_finite, scan
 from ..errors import quoted
+from ..frameworks.base import Role
 from ..nest import Leaf
 from .recording import Recording
 
@@ -27,6 +28,12 @@ def old_state(result: Any, previous: Any, recording: Recording) -> tuple[Any, bo
     if recording.is_donated():
         raise CannotSkip("the state before it was donated")
     given, kept = _leaves(recording.given), _leaves((recording.args, recording.kwargs))
+    # An attribute that only one of them has is a cache, which the step filled.
+    shared = {leaf.name for leaf in given} & {leaf.name for leaf in kept}
+    given, kept = (
+        [leaf for leaf in side if leaf.role is not Role.ATTRIBUTE or leaf.name in shared]
+        for side in (given, kept)
+    )
     if len(given) != len(kept):
         raise CannotSkip("it changed its arguments in place")
     is_state = _put_back(given, kept)
@@ -40,18 +47,25 @@ def old_state(result: Any, previous: Any, recording: Recording) -> tuple[Any, bo
         raise CannotSkip("it changed an argument in place that is too large to have been copied")
     # A random key goes on, or a fault that depends on chance would come again for ever.
     old = {name: value for name, value in old.items() if not _is_key(value)}
-    return rebuild(old.get(leaf.name, leaf.value) for leaf in leaves)[0], is_state or bool(old)
+    try:
+        (restored,) = rebuild(old.get(leaf.name, leaf.value) for leaf in leaves)
+    except ValueError as error:
+        raise CannotSkip(f"its state cannot be put together again: {error}") from error
+    return restored, is_state or bool(old)
 
 
 def damaged_in_place(recording: Recording) -> str | None:
     """The name of a bad value inside an argument that is an object, of which there is no copy."""
     objects = {n: x for n, x in nest.plain_leaves(recording.named()) if not hasattr(x, "shape")}
-    names = [leaf.name for leaf in _leaves(objects) if leaf.name not in objects]
+    inside = nest.walk(objects, enter_iterators=False)
+    names = [leaf.name for leaf in inside if leaf.adapter is not None and leaf.name not in objects]
     return next((name for name in scan(objects).bad if name in names), None) if names else None
 
 
 def _leaves(x: Any) -> list[Leaf]:
-    return [leaf for leaf in nest.walk(x, enter_iterators=False) if leaf.adapter is not None]
+    """Those that ``flatten`` gives, and that a step can so replace."""
+    leaves = nest.walk(x, gradients=True, enter_iterators=False)
+    return [leaf for leaf in leaves if leaf.adapter is not None]
 
 
 def _put_back(given: Sequence[Leaf], kept: Sequence[Leaf]) -> bool:
@@ -69,11 +83,15 @@ def _put_back(given: Sequence[Leaf], kept: Sequence[Leaf]) -> bool:
 
 def _by_shape(leaves: Sequence[Leaf], arguments: Sequence[Any]) -> dict[str, Any]:
     """Looks for each argument's shapes, in order, among the result's."""
+    attributes = {leaf.name for leaf in leaves if leaf.role is Role.ATTRIBUTE}
+    leaves = _declared(leaves)
     shapes = [_shape(leaf.value) for leaf in leaves]
+    sources: dict[int, Any] = {}
     alike: dict[tuple[Any, ...], list[list[Leaf]]] = {}
     for argument in arguments:
-        if (own := _leaves([argument])) and not isinstance(argument, (int, float)):
+        if (own := _declared(_leaves([argument]))) and not isinstance(argument, (int, float)):
             alike.setdefault(tuple(_shape(x.value) for x in own), []).append(own)
+            sources[id(own)] = argument
     old: dict[str, Any] = {}
     for outline, candidates in sorted(alike.items(), key=lambda item: -len(item[0])):
         matches, start = [], 0
@@ -90,7 +108,15 @@ def _by_shape(leaves: Sequence[Leaf], arguments: Sequence[Any]) -> dict[str, Any
             )
         for run, own in zip(matches, candidates, strict=False):
             old |= {new.name: each.value for new, each in zip(run, own, strict=True)}
+            place = run[0].name.removesuffix(own[0].name[1:])
+            beside = {place + x.name[1:]: x.value for x in _leaves([sources[id(own)]])}
+            old |= {name: beside[name] for name in attributes & beside.keys()}
     return old
+
+
+def _declared(leaves: Sequence[Leaf]) -> list[Leaf]:
+    """Attributes come and go, so they are no part of an outline."""
+    return [leaf for leaf in leaves if leaf.role is not Role.ATTRIBUTE]
 
 
 def _shape(value: Any) -> tuple[int, ...]:

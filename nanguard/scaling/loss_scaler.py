@@ -81,6 +81,7 @@ class LossScaler:
     def scale(self, loss: Any) -> Any:
         """The loss times the scale. A float16 loss is widened first, or it would overflow."""
         leaves, rebuild = nest.flatten(loss)
+        unscaling.require_declared(leaves)
         for leaf in leaves:
             leaf.require_adapter()
         for observer in observers:

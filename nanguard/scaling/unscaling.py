@@ -10,7 +10,7 @@ from ..checks import all_finite
 from ..dispatch import Job
 from ..errors import UnreadableError, quoted
 from ..formats import Format, format_of
-from ..frameworks.base import Adapter, Destination, Tracing, unknown_dtype
+from ..frameworks.base import Adapter, Destination, Role, Tracing, unknown_dtype
 from ..nest import Leaf
 from ..protocol import Buffer, Verdict
 from .arguments import read_dtype, read_scale, result_format, scale_value
@@ -33,6 +33,7 @@ def unscale_(x: Any, scale: Any) -> Verdict:
         if (found := shortcuts.unscale_(x, scale)) is not None:
             return found
         batch, leaves = _Batch(read_scale(scale)), list(nest.walk(x, gradients=True))
+        require_declared(leaves)
         if (found := shortcuts.unscale_([leaf.value for leaf in leaves], batch.scale)) is not None:
             return found
     except (KeyboardInterrupt, SystemExit) as interrupt:
@@ -53,6 +54,7 @@ def unscale(x: Any, scale: Any, *, dtype: Any = None, out: Any = None) -> tuple[
     """
     wanted = read_dtype(dtype)
     leaves, rebuild = nest.flatten(x)
+    require_declared(leaves)
     tracers = map(tracing_of, [scale, *(leaf.value for leaf in leaves)])
     if (tracing := next(filter(None, tracers), None)) is not None:
         if out is not None:
@@ -81,6 +83,16 @@ def unscale_into_own(adapter: Adapter, pairs: Iterable[tuple[Any, Any]], scale: 
     for source, target in pairs:
         batch.add("", adapter.sources(source), adapter.overwrite(target), None)
     return batch.run(batch.jobs)[1]
+
+
+def require_declared(leaves: Iterable[Leaf]) -> None:
+    """To scale a constant is as wrong as to leave a gradient, and an attribute may be either."""
+    for leaf in leaves:
+        if leaf.role is Role.ATTRIBUTE:
+            raise TypeError(
+                f"cannot tell whether to scale {quoted(leaf.name)}: it is an attribute of its "
+                "container, not a field or an item. Make it one, or pass only the tensors to scale"
+            )
 
 
 class _Batch:
@@ -143,7 +155,7 @@ def _writable(leaf: Leaf, remedy: str) -> Destination:
 
 def _paired(leaves: list[Leaf], out: Any) -> Iterable[tuple[Leaf, Leaf]]:
     """By name, so that the order of a dict's keys does not matter."""
-    targets = list(nest.walk(out, gradients=True))
+    targets = [x for x in nest.walk(out, gradients=True) if x.role is not Role.ATTRIBUTE]
     ordered = [sorted(side, key=lambda leaf: leaf.name) for side in (leaves, targets)]
     names, target_names = ([leaf.name for leaf in side] for side in ordered)
     if names != target_names:

@@ -83,3 +83,18 @@ def test_a_freed_or_lazy_tensor_is_never_clean():
 
 def test_recurrent_layers_can_be_checked():
     assert ng.scan([paddle.nn.LSTM(2, 2), paddle.nn.GRU(2, 2)]).ok
+
+
+def test_a_layer_is_read_with_its_unregistered_tensors():
+    model, hidden = paddle.nn.LSTM(2, 2), paddle.nn.Linear(2, 1)
+    optimizer = paddle.optimizer.Adam(parameters=model.parameters())
+    model.max_norm, model.hidden = float("inf"), [hidden]
+    (hidden(model(paddle.ones([1, 1, 2]))[0]).sum() * 8).backward()
+    assert not ng.unscale_(model, 8.0)
+    assert hidden.bias.grad.item() == 1
+    optimizer.step()
+    assert ng.all_finite([model, optimizer])
+    (rate,) = ng.scan(optimizer).keys() - optimizer.state_dict().keys()
+    assert "learning_rate" in rate
+    model.cache = {"keys": [paddle.to_tensor([float("nan")])]}
+    assert list(ng.scan(model).bad) == ["cache.keys.0"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -16,7 +16,8 @@ from ...formats import Format, format_of
 from ...protocol import Buffer, Index, Reader
 from ...views import Composite, Piece, View, moved, pieces_of
 from .. import dlpack
-from ..base import Adapter, Destination, Node, Tracing, has_backend, unknown_dtype, via_host
+from ..base import Adapter, Destination, Member, Node, Tracing, has_backend, unknown_dtype, via_host
+from . import pytrees
 
 _ALIGNMENT = 64  # JAX adopts host memory without a copy only if it is aligned to this.
 _WHOLE_BYTES = ("float8", "int8", "uint8", "bool")  # Narrower types are packed on a device.
@@ -70,6 +71,9 @@ class JaxAdapter(Adapter):
         """float0, the gradient of an integer, holds no values either."""
         return bool(tensor.dtype == jax.dtypes.float0)
 
+    def has_values(self, tensor: Any) -> bool:
+        return isinstance(tensor, jax.core.Tracer) or not tensor.is_deleted()
+
     def reader(self, cls: type) -> Reader | None:
         is_concrete = hasattr(cls, "unsafe_buffer_pointer") and not issubclass(cls, jax.core.Tracer)
         return Reader(_plain) if is_concrete else None
@@ -78,14 +82,10 @@ class JaxAdapter(Adapter):
         return _TRACING if isinstance(tensor, jax.core.Tracer) else None
 
     def open_node(self, obj: Any) -> Node | None:
-        children, structure = jax.tree_util.tree_flatten_with_path(obj, lambda x: x is not obj)
-        if len(children) == 1 and children[0][1] is obj:
-            return None
-        named = [(_key_name(path[0]), child) for path, child in children]
-        if type(obj).__module__.startswith("jax.experimental.sparse"):  # Values, then indices.
-            indices = [child for _, child in children[1:]]
-            return Node([("data", obj.data)], lambda new: structure.unflatten([*new, *indices]))
-        return Node(named, structure.unflatten)
+        return pytrees.open_node(obj)
+
+    def open_opaque(self, obj: Any) -> Iterable[Member] | None:
+        return pytrees.read_reference(obj)
 
     def rank(self) -> int | None:
         return int(jax.process_index()) if jax.distributed.is_initialized() else None
@@ -179,10 +179,6 @@ def _on_host(array: Any) -> Buffer:
 
 def _shift(corner: Index, index: Index) -> Index:
     return tuple(a + b for a, b in zip(corner, index, strict=True))
-
-
-def _key_name(key: Any) -> Any:
-    return next((getattr(key, name) for name in ("name", "key", "idx") if hasattr(key, name)), key)
 
 
 _TRACING = _JaxTracing()

@@ -14,15 +14,24 @@ from ...errors import UnreadableError
 from ...formats import FORMATS, Format
 from ...protocol import Buffer, Reader
 from ...views import View, sparse
+from .. import objects
 from ..base import (
+    NO_ATTRIBUTES,
     Adapter,
+    Attributes,
     Destination,
+    Kind,
     Member,
+    Role,
     gradient_members,
     has_backend,
     model_members,
     unknown_dtype,
     via_host,
+)
+
+_REGISTRIES = frozenset(
+    ("_parameters", "_buffers", "_sub_layers", "_forward_pre_hooks", "_forward_post_hooks")
 )
 
 
@@ -76,15 +85,43 @@ class PaddleAdapter(Adapter):
             return None
         if isinstance(obj, paddle.nn.Layer):
             buffers = (pair for pair in obj.named_buffers() if not _is_placeholder(pair[1]))
-            return model_members(obj.named_parameters(), buffers)
+            return model_members(self, obj.named_parameters(), buffers)
         # The schedule is left out: ReduceOnPlateau starts its best value at Inf.
-        return [Member(*item) for item in obj.state_dict().items() if item[0] != "LR_Scheduler"]
+        state = obj.state_dict().items()
+        return [Member(name, value, Role.PLAIN) for name, value in state if name != "LR_Scheduler"]
 
     def gradients(self, obj: Any) -> Iterable[Member] | None:
         if isinstance(obj, paddle.Tensor):
             return None
-        is_model = isinstance(obj, paddle.nn.Layer)
-        return gradient_members(obj.named_parameters() if is_model else optimizer_parameters(obj))
+        if isinstance(obj, paddle.nn.Layer):
+            return gradient_members(self, obj.named_parameters(), obj.named_buffers())
+        return gradient_members(self, optimizer_parameters(obj))
+
+    def kind(self, cls: type) -> Kind:
+        if issubclass(cls, paddle.Tensor):
+            return Kind.TENSOR
+        return Kind.MODEL if issubclass(cls, paddle.nn.Layer) else Kind.OPTIMIZER
+
+    def attributes(self, obj: Any) -> Attributes:
+        if type(obj) is paddle.Tensor:
+            return NO_ATTRIBUTES
+        if isinstance(obj, paddle.Tensor):
+            return Attributes(objects.public(obj))
+        if isinstance(obj, paddle.nn.Layer):
+            layers = list(obj.named_sublayers(include_self=True))
+            own = [
+                m for path, layer in layers for m in objects.attributes(layer, path, _REGISTRIES)
+            ]
+            return Attributes(own, [layer for _, layer in layers])
+        parameters = [parameter for _, parameter in optimizer_parameters(obj)]
+        own = objects.attributes(obj, "", ("_parameter_list", "_param_groups"))
+        return Attributes(own, parameters, of_optimizer=True)
+
+    def gradient(self, tensor: Any) -> Any:
+        return tensor.grad if not tensor.stop_gradient and tensor.is_leaf else None
+
+    def has_values(self, tensor: Any) -> bool:
+        return bool(not tensor.is_dense() or tensor._is_initialized())
 
     def is_parameter(self, tensor: Any) -> bool:
         # A gradient is also a leaf whose stop_gradient is false, so only the class can tell.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,8 +14,19 @@ from ...formats import Format
 from ...protocol import Buffer, Exchange, Reader
 from ...views import Shard, View
 from .. import dlpack
-from ..base import Adapter, Destination, Member, gradient_members, has_backend, model_members
-from . import memory
+from ..base import (
+    NO_ATTRIBUTES,
+    Adapter,
+    Attributes,
+    Destination,
+    Kind,
+    Member,
+    Role,
+    gradient_members,
+    has_backend,
+    model_members,
+)
+from . import attributes, memory, quantized, script
 
 _DTYPES = {fmt: dtype for dtype, fmt in memory.FORMAT_OF.items()}
 _LABELS = (torch.dtype, torch.device)  # As in the state_dict of a quantized model.
@@ -29,12 +40,13 @@ class TorchAdapter(Adapter):
         return isinstance(tensor, _LABELS)
 
     def view(self, tensor: Any) -> View:
-        return memory.plain(tensor) or memory.view(tensor)
+        return memory.plain(tensor) or memory.view(quantized.as_stored(tensor))
 
     def sources(self, tensor: Any) -> Sequence[Buffer]:
         if buffer := memory.plain(tensor):
             return [buffer]
-        return [memory.dense(_workable(part)) for part in memory.parts(tensor)]
+        parts = memory.parts(quantized.as_stored(tensor))
+        return [memory.dense(_workable(part)) for part in parts]
 
     def overwrite(self, tensor: Any) -> Destination:
         buffers, copies = [], []
@@ -72,18 +84,59 @@ class TorchAdapter(Adapter):
         if isinstance(obj, (torch.Tensor, *_LABELS)):
             return None
         if isinstance(obj, torch.nn.Module):
-            return [*model_members(obj.named_parameters(), obj.named_buffers()), *_packed(obj)]
+            own = model_members(self, obj.named_parameters(), obj.named_buffers())
+            return [*own, *quantized.packed_weights(obj)]
         names = {id(parameter): name for name, parameter in optimizer_parameters(obj)}
         return [
-            Member(f"state.{names.get(id(key), key if isinstance(key, str) else number)}", state)
+            Member(
+                f"state.{names.get(id(key), key if isinstance(key, str) else number)}",
+                state,
+                Role.PLAIN,
+            )
             for number, (key, state) in enumerate(obj.state.items())
         ]
 
     def gradients(self, obj: Any) -> Iterable[Member] | None:
         if isinstance(obj, (torch.Tensor, *_LABELS)):
             return None
-        is_model = isinstance(obj, torch.nn.Module)
-        return gradient_members(obj.named_parameters() if is_model else optimizer_parameters(obj))
+        if isinstance(obj, torch.nn.Module):
+            return gradient_members(self, obj.named_parameters(), obj.named_buffers())
+        return gradient_members(self, optimizer_parameters(obj))
+
+    def kind(self, cls: type) -> Kind:
+        if issubclass(cls, torch.nn.Module):
+            return Kind.MODEL
+        return Kind.OPTIMIZER if issubclass(cls, torch.optim.Optimizer) else Kind.TENSOR
+
+    def attributes(self, obj: Any) -> Attributes:
+        if type(obj) is torch.Tensor or isinstance(obj, _LABELS):
+            return NO_ATTRIBUTES
+        if isinstance(obj, torch.Tensor):
+            return attributes.of_tensor(obj)
+        if isinstance(obj, torch.nn.Module):
+            return attributes.of_model(obj)
+        return attributes.of_optimizer(obj)
+
+    def inner_tensors(self, tensor: Any) -> Iterable[Member] | None:
+        return None if type(tensor) in memory.PLAIN_CLASSES else quantized.inner_tensors(tensor)
+
+    def decoded(self, state: Mapping[Any, Any]) -> Mapping[Any, Any]:
+        return quantized.decoded(state)
+
+    def gradient(self, tensor: Any) -> Any:
+        if isinstance(tensor, _LABELS) or not tensor.requires_grad:
+            return None
+        return tensor.grad if tensor.is_leaf or tensor.retains_grad else None
+
+    def has_values(self, tensor: Any) -> bool:
+        return not isinstance(tensor, _LABELS) and attributes.has_values(tensor)
+
+    def base(self, tensor: Any) -> Any:
+        base = tensor._base
+        return base if base is not None and base.dtype == tensor.dtype else None
+
+    def place(self, tensor: Any) -> Hashable | None:
+        return None if isinstance(tensor, _LABELS) else attributes.place(tensor)
 
     def is_parameter(self, tensor: Any) -> bool:
         if isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter):
@@ -107,6 +160,9 @@ class TorchAdapter(Adapter):
         if cls not in memory.PLAIN_CLASSES:
             return None
         return Reader(memory.plain, _exchange(), writable=cls is torch.Tensor)
+
+    def open_opaque(self, obj: Any) -> Iterable[Member] | None:
+        return script.open_opaque(obj)
 
     def rank(self) -> int | None:
         distributed = torch.distributed
@@ -141,17 +197,6 @@ def _workable(part: Any) -> Any:
     if part.is_conj() or part.is_neg():
         part = part.detach().resolve_conj().resolve_neg()
     return part
-
-
-def _packed(model: Any) -> Iterator[Member]:
-    """The weights of quantized layers, which are neither parameters nor buffers."""
-    for prefix, module in model.named_modules():
-        if not type(module).__module__.startswith("torch.ao.nn."):
-            continue
-        state: dict[str, Any] = {}
-        module._save_to_state_dict(state, f"{prefix}." if prefix else "", keep_vars=True)
-        known = {id(each) for each in (*module._parameters.values(), *module._buffers.values())}
-        yield from (Member(*item) for item in state.items() if id(item[1]) not in known)
 
 
 def optimizer_parameters(optimizer: Any) -> Iterator[tuple[str, Any]]:

@@ -1,0 +1,75 @@
+"""Arrow: a table of numbers is a tensor, and any other is a set of named columns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ..views import View
+from .base import Kind, Member
+from .foreign import ForeignAdapter, converted
+
+
+class ArrowAdapter(ForeignAdapter):
+    has_rows = False
+
+    def owns(self, cls: type) -> bool:
+        names = ("Table", "RecordBatch", "Array", "ChunkedArray")
+        return issubclass(cls, tuple(getattr(pa, name, ()) for name in names))
+
+    def kind(self, cls: type) -> Kind:
+        return Kind.DATA
+
+    def members(self, obj: Any) -> Iterable[Member] | None:
+        if _is_table(obj):
+            types = obj.schema.types
+            only_flags = set(types) == {pa.bool_()} and not any(c.null_count for c in obj.columns)
+            if only_flags or (types and all(map(_is_plain, types))):
+                return None
+            return map(Member, obj.schema.names, obj.columns)
+        column = _decoded(obj)
+        if pa.types.is_struct(column.type):
+            return map(Member, (field.name for field in column.type), column.flatten())
+        if pa.types.is_nested(column.type) and not _is_text(column.type):
+            return [Member("", np.asarray(column))]
+        return None
+
+    def is_text(self, tensor: Any) -> bool:
+        return not _is_table(tensor) and _is_text(tensor.type)
+
+    def view(self, tensor: Any) -> View:
+        if _is_table(tensor):
+            return converted(tensor)
+        column = _decoded(tensor)
+        is_flags = pa.types.is_boolean(column.type)
+        if pa.types.is_decimal(column.type) or (is_flags and column.null_count):
+            column = column.cast(pa.float64(), safe=False)
+        return converted(column)
+
+
+def _is_table(obj: Any) -> bool:
+    return isinstance(obj, (pa.Table, pa.RecordBatch))
+
+
+def _is_plain(dtype: Any) -> bool:
+    return bool(pa.types.is_integer(dtype) or pa.types.is_floating(dtype))
+
+
+def _is_text(dtype: Any) -> bool:
+    """For a list or a dictionary, whether its values are."""
+    while (inner := getattr(dtype, "storage_type", getattr(dtype, "value_type", None))) is not None:
+        dtype = inner
+    has_numbers = (pa.types.is_boolean, pa.types.is_decimal, pa.types.is_nested, _is_plain)
+    return not any(test(dtype) for test in has_numbers)
+
+
+def _decoded(column: Any) -> Any:
+    if isinstance(column.type, pa.BaseExtensionType):
+        return _decoded(column.cast(column.type.storage_type))
+    return column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column
+
+
+ADAPTER = ArrowAdapter()

@@ -1,0 +1,113 @@
+"""What torch's modules, optimizers and tensors hold that they do not register."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import torch
+
+from .. import objects
+from ..base import NO_ATTRIBUTES, Attributes, Deferred, Member, Role, join
+from . import memory, quantized, script
+
+_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
+_OF_SCRIPT = _OF_EVERY_MODULE | {"_c", "_actual_script_module"}
+# Torchmetrics' starting values, and results, which are NaN by design for a class never seen.
+_OF_METRIC = _OF_EVERY_MODULE | {"_defaults", "_cache", "_computed", "_forward_cache"}
+
+
+def of_model(model: Any) -> Attributes:
+    modules = list(model.named_modules())
+    metric = getattr(sys.modules.get("torchmetrics"), "Metric", ())
+    fsdp = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())
+    found: list[Member] = []
+    extra: list[Member] = []
+    for path, module in modules:
+        if isinstance(module, fsdp):  # It keeps the flat parameter, of which the others are views.
+            continue
+        if isinstance(module, torch.jit.ScriptModule):
+            found += objects.attributes(module, path, _OF_SCRIPT)
+            found += script.attributes(module, path)
+            continue
+        if isinstance(module, metric):
+            found += _unchanged_state(module, path)
+            own = objects.attributes(module, path, _OF_METRIC)
+        else:
+            own = objects.attributes(module, path, _OF_EVERY_MODULE)
+        if own and quantized.packs_weights(module):  # These are among the model's members.
+            own = [member for member in own if type(member.value) is not torch.ScriptObject]
+        found += own
+        if type(module).get_extra_state is not torch.nn.Module.get_extra_state:
+            extra.append(Member(join(path, "_extra_state"), Deferred(_extra_state, module)))
+    return Attributes(found + extra, [module for _, module in modules])
+
+
+def of_optimizer(optimizer: Any) -> Attributes:
+    found = objects.attributes(optimizer, "", ("state", "param_groups"))
+    for number, group in enumerate(optimizer.param_groups):
+        found += [
+            Member(f"param_groups.{number}.{key}", value)
+            for key, value in group.items()
+            if key != "params"
+        ]
+    # `defaults` repeats what is in the groups, where it has the better name.
+    found.sort(key=lambda member: member.name == "defaults")
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    return Attributes(found, parameters, of_optimizer=True)
+
+
+def of_tensor(tensor: Any) -> Attributes:
+    """Such as the scales that bitsandbytes keeps in ``quant_state`` and ``SCB``."""
+    if type(tensor) is torch.nn.Parameter:  # FSDP's private ones are its scratch space.
+        return Attributes(objects.public(tensor)) if vars(tensor) else NO_ATTRIBUTES
+    if quantized.is_torchs_wrapper(tensor):
+        return NO_ATTRIBUTES
+    own = objects.attributes(tensor)
+    # A weight may refer back to its layer, which is no part of it.
+    return Attributes([m for m in own if not issubclass(type(m.value), torch.nn.Module)])
+
+
+def has_values(tensor: Any) -> bool:
+    if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+        return False
+    if isinstance(tensor, torch._subclasses.FakeTensor):
+        return False
+    if type(tensor) not in memory.PLAIN_CLASSES or tensor.layout is not torch.strided:
+        return True
+    try:
+        # FSDP leaves views of a freed shard in place of the parameters.
+        return bool(tensor.untyped_storage().nbytes() or not tensor.numel())
+    except RuntimeError:  # It has values, and no storage of its own.
+        return True
+
+
+def place(tensor: Any) -> Hashable | None:
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return None
+    try:
+        address = tensor.data_ptr()
+        layout = tensor.device, tensor.dtype, tensor.shape, tensor.stride()
+    except (RuntimeError, ValueError):  # It is sparse, nested, opaque or lazy.
+        return None
+    return (address, *layout) if address else None
+
+
+def _extra_state(module: Any) -> list[Member]:
+    return [Member("", module.get_extra_state())]
+
+
+def _unchanged_state(metric: Any, path: str) -> Iterator[Member]:
+    own = vars(metric)
+    for name, default in own.get("_defaults", {}).items():
+        yield Member(join(path, name), Deferred(_as_setting, own.get(name), default))
+
+
+def _as_setting(state: Any, default: Any) -> list[Member]:
+    pair = state, default
+    if not all(type(x) is torch.Tensor and x.layout is torch.strided for x in pair):
+        return []
+    is_comparable = state.is_floating_point() and state.device == default.device
+    is_unchanged = is_comparable and not state.is_meta and torch.equal(state, default)
+    return [Member("", state, Role.SETTING)] if is_unchanged else []

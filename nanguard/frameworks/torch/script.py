@@ -1,0 +1,75 @@
+"""The tensors that TorchScript keeps in C++: attributes, and the constants of its graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator
+from typing import Any
+
+import torch
+
+from ..base import Deferred, Member, Refusal, Role, join
+
+_SCALAR_TYPES = frozenset(
+    f"{name}Type" for name in ("Int", "Float", "Bool", "None", "String", "DeviceObj", "Function")
+)
+
+
+def attributes(module: Any, prefix: str) -> Iterator[Member]:
+    """Its parameters and buffers too, which the search knows already."""
+    return _held(module._c, prefix, {name for name, _ in module.named_children()})
+
+
+def _held(compiled: Any, prefix: str, shown: Container[str] = ()) -> Iterator[Member]:
+    layout = torch._C.ConcreteModuleType.from_jit_type(compiled._type())
+    for name in layout.get_attributes():
+        try:
+            value = compiled.getattr(name)
+        except RuntimeError:
+            value = Refusal("it is of a TorchScript class that this program has not defined")
+        yield Member(join(prefix, name), value)
+    # Freezing may keep a submodule, which Python's wrapper then does not list.
+    for name, _ in layout.get_modules():
+        if name not in shown:
+            yield from _held(compiled.getattr(name), join(prefix, name))
+    yield Member(prefix, Deferred(_of_methods, compiled))
+
+
+def open_opaque(obj: Any) -> list[Member] | None:
+    cls = type(obj)
+    if cls is torch.jit.ScriptFunction:
+        return [Member("", Deferred(_constants, obj))]
+    return [Member("", Deferred(_state, obj))] if cls is torch.ScriptObject else None
+
+
+def _state(obj: Any) -> list[Member]:
+    """Of an instance of a C++ class, such as a quantized layer's packed weights."""
+    name = obj._type().qualified_name()
+    if ".c10d." in name:  # A process group.
+        return []
+    if not obj._has_method("__getstate__"):
+        raise TypeError(f"{name} does not show its state")
+    return [Member("", obj._get_method("__getstate__")())]
+
+
+def _of_methods(compiled: Any) -> Iterator[Member]:
+    for name in compiled._method_names():
+        yield from _constants(compiled._get_method(name))
+
+
+def _constants(function: Any) -> Iterator[Member]:
+    """Freezing turns the weights into these, and tracing any tensor that is not registered."""
+    graph = function.graph
+    if graph.findNode("prim::CallFunction") is not None:
+        graph = function.inlined_graph
+    for node in graph.findAllNodes("prim::Constant"):
+        output = node.output()
+        if output.type().kind() in _SCALAR_TYPES:
+            continue
+        label, value = output.debugName(), output.toIValue()
+        if label.startswith("self."):
+            yield Member(label.removeprefix("self."), value)
+        else:
+            is_literal = isinstance(value, torch.Tensor) and not value.ndim
+            yield Member(f"constants.{label}", value, Role.SETTING if is_literal else None)
+    for node in graph.findAllNodes("prim::ConstantMKLDNNTensor"):
+        yield Member(f"constants.{node.output().debugName()}", node.t("value"))

@@ -1,0 +1,346 @@
+"""What torch's modules and optimizers hold beside parameters, buffers and state."""
+
+import functools
+import io
+import types
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import nanguard as ng
+from support import INF, NAN
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+
+
+def bad():
+    return torch.tensor([1.0, NAN])
+
+
+def holding(**attributes):
+    model = nn.Sequential(nn.Linear(2, 2))
+    vars(model[0]).update(attributes)
+    return model
+
+
+def registered(model):
+    return [name for name, _ in (*model.named_parameters(), *model.named_buffers())]
+
+
+def spoiled_layer():
+    layer = nn.Linear(2, 2)
+    layer.bias.data[0] = NAN
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [
+        (bad, ""),
+        (lambda: bad().numpy(), ""),
+        (lambda: [(1, bad())], ".0.1"),
+        (lambda: {3: bad()}, ".3"),
+        (lambda: types.SimpleNamespace(shadow={"w": bad()}), ".shadow.w"),
+        (lambda: [spoiled_layer()], ".0.bias"),
+        (lambda: functools.partial(torch.add, other=bad()), ".keywords.other"),
+        (lambda: torch.distributions.Normal(bad(), 1.0, validate_args=False), ".loc"),
+    ],
+)
+def test_an_unregistered_tensor_is_read(make, name):
+    model = holding(held=make())
+    assert list(ng.scan(model).bad) == [f"0.held{name}"]
+    assert not ng.all_finite(model)
+    with pytest.raises(ng.NonFiniteError):
+        ng.check(model)
+
+
+def test_what_is_no_tensor_is_left_alone():
+    class Loud:
+        @property
+        def value(self):
+            raise AssertionError
+
+        def __getattr__(self, name):
+            raise AssertionError(name)
+
+    class Loop:
+        def __init__(self, model):
+            self.model, self.last = model, bad()
+            self.optimizer = torch.optim.SGD(model.parameters())
+
+    data = torch.utils.data.TensorDataset(bad())
+    stream = iter([bad()])
+    model = holding(
+        max_norm=INF,
+        limits=(np.float32(INF), [NAN]),
+        data=data,
+        loader=torch.utils.data.DataLoader(data),
+        stream=stream,
+        others=[Loud(), object(), torch, nn.Linear, torch.float16, torch.Generator()],
+        placeholder=torch.empty(2, device="meta"),
+    )
+    model.loop = Loop(model)
+    assert list(ng.scan(model)) == registered(model)
+    assert ng.all_finite(model)
+    assert len(list(stream)) == 1
+
+
+def test_no_tensor_is_counted_twice():
+    model = nn.Sequential(nn.LSTM(2, 2), nn.Linear(2, 2))
+    weight = model[1].weight
+    model.again = [weight, weight.data, weight.t(), model[0], model]
+    assert list(ng.scan(model)) == registered(model)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "is_deliberate"),
+    [
+        ("causal", [[0, -INF], [0, 0]], True),
+        ("attn_bias", [[-0.5, -INF], [1, 0]], True),
+        ("fill", -INF, True),
+        ("best_loss", INF, True),
+        ("upper", [1, INF], True),
+        ("mask", [0, -INF, NAN], False),
+        ("mask", [0, INF], False),
+        ("cache", [1, -INF], False),
+        ("last_loss", INF, False),
+        ("weight_copy", [0, -INF], False),
+        ("max_value", INF, False),
+        ("clamp_max", INF, True),
+        ("min_per_class", [1, INF], True),
+        ("min_value", -INF, False),
+        ("low_rank", [1, INF], False),
+        ("clip_features", [1, -INF], False),
+    ],
+)
+def test_deliberate_inf_in_an_attribute(name, values, is_deliberate):
+    for held in torch.tensor(values), [torch.tensor(values)]:
+        model = holding(**{name: held})
+        assert ng.scan(model).ok == is_deliberate
+        assert not ng.scan(model, strict=True).ok
+        assert not ng.all_finite(model)
+
+
+def test_extra_state():
+    class Layer(nn.Module):
+        def get_extra_state(self):
+            return {"scale": get()}
+
+    get = bad
+    assert list(ng.scan(Layer()).bad) == ["_extra_state.scale"]
+    get = [].pop
+    assert "IndexError" in ng.scan(Layer()).unread["_extra_state"]
+
+
+def test_unscale_reaches_the_gradient_of_every_tensor_once():
+    hidden, prompt = nn.Linear(2, 1), torch.ones(2, requires_grad=True)
+    model = holding(hidden=[hidden], prompt=prompt, constant=torch.full((2,), 3.0))
+    model.register_buffer("gain", torch.ones((), requires_grad=True))
+    model[0].again = [*model.parameters(), prompt]
+    loss = hidden(model(prompt)).sum() * model.gain
+    learned = [*model.parameters(), *hidden.parameters(), prompt, model.gain]
+    expected = torch.autograd.grad(loss, learned, retain_graph=True)
+    (loss * 8).backward()
+    assert len(ng.unscale(model, 8.0)[0]) == len(learned)
+    assert not ng.unscale_(model, 8.0)
+    assert all(map(torch.equal, [each.grad for each in learned], expected))
+    assert model[0].constant.tolist() == [3, 3]
+    prompt.grad[0] = NAN
+    assert list(ng.scan(model).bad) == ["0.prompt.grad"]
+
+
+def test_main_grad_is_a_gradient():
+    model = nn.Linear(1, 1)
+    model.weight.main_grad = torch.tensor([[8.0]])
+    ng.unscale_(model, 4.0)
+    assert model.weight.main_grad.item() == 2
+    model.weight.main_grad[0] = NAN
+    assert list(ng.scan(model).bad) == ["weight.main_grad"]
+
+
+def test_an_optimizer_has_its_own_tensors_and_not_the_models():
+    layer = spoiled_layer()
+    model = holding(hidden=[layer])
+    optimizer = torch.optim.Adam(layer.parameters(), lr=torch.tensor(0.1))
+    optimizer.model, optimizer.weights = model, list(layer.parameters())
+    assert list(ng.scan(optimizer)) == ["param_groups.0.lr"]
+    assert list(ng.scan([optimizer, model]).bad) == ["1.0.hidden.0.bias"]
+    optimizer.slow = [bad()]
+    assert list(ng.scan(optimizer).bad) == ["slow.0"]
+
+
+class Net(nn.Module):
+    def __init__(self, spoil=None):
+        super().__init__()
+        self.conv, self.fc = nn.Conv2d(1, 2, 1), nn.Linear(2, 2)
+        self.offset, self.terms = torch.ones(2), [torch.ones(2)]
+        self.mask = torch.tensor([0, -INF])
+        if spoil:
+            spoil(self).data.view(-1)[0] = NAN
+
+    def forward(self, x):
+        return (self.fc(self.conv(x)) + self.offset + self.terms[0] + self.mask).softmax(-1)
+
+
+def reloaded(module):
+    torch.jit.save(module, file := io.BytesIO())
+    return torch.jit.load(io.BytesIO(file.getvalue()))
+
+
+def traced(model):
+    return torch.jit.trace(model, torch.ones(1, 1, 2, 2), check_trace=False)
+
+
+def frozen(model):
+    return torch.jit.freeze(torch.jit.script(model))
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        torch.jit.script,
+        traced,
+        frozen,
+        lambda model: torch.jit.freeze(traced(model)),
+        lambda model: reloaded(frozen(model)),
+        lambda model: reloaded(torch.jit.script(model)),
+        lambda model: torch.jit.optimize_for_inference(torch.jit.script(model)),
+        lambda model: nn.Sequential(frozen(model)),
+        lambda model: torch.export.export(model, (torch.ones(1, 1, 2, 2),)).module(),
+    ],
+)
+def test_torchscript_and_export(convert):
+    assert ng.scan(convert(Net().eval())).ok
+    parts = [lambda m: m.conv.weight, lambda m: m.fc.bias, lambda m: m.offset, lambda m: m.terms[0]]
+    for spoil in parts:
+        model = convert(Net(spoil).eval())
+        assert not ng.all_finite(model)
+        assert len(ng.scan(model).bad) == 1
+
+
+def test_a_frozen_weight_keeps_its_name():
+    assert list(ng.scan(frozen(Net(lambda m: m.fc.bias).eval())).bad) == ["fc.bias"]
+
+
+@pytest.mark.parametrize("convert", [lambda model: model, torch.jit.script, frozen])
+def test_torchs_own_quantized_layers(convert):
+    def quantized(layer):
+        return convert(torch.ao.quantization.quantize_dynamic(nn.Sequential(layer)).eval())
+
+    assert ng.scan(quantized(nn.Linear(2, 2))).ok
+    assert len(ng.scan(quantized(spoiled_layer())).bad) == 1
+
+
+def test_the_state_of_a_metric():
+    metrics = pytest.importorskip("torchmetrics")
+    model = nn.ModuleDict(
+        {
+            "low": metrics.MinMetric(),
+            "high": metrics.MaxMetric(),
+            "all": metrics.CatMetric(nan_strategy="disable"),
+            "mean": metrics.MeanMetric(nan_strategy="disable"),
+        }
+    )
+    report = ng.scan(model)
+    assert (report.ok, list(report.notes)) == (True, ["low.min_value", "high.max_value"])
+    assert not ng.all_finite(model)
+    for metric in model.values():
+        metric(torch.ones(2))
+    assert ng.all_finite(model)
+    model["all"].update(bad())
+    model["mean"].update(bad())
+    model["high"].update(torch.tensor(INF))
+    assert list(ng.scan(model).bad) == ["high.max_value", "all.value.1", "mean.mean_value"]
+    assert ng.scan(metrics.wrappers.MinMaxMetric(metrics.MeanMetric())).ok
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        nn.utils.weight_norm,
+        nn.utils.spectral_norm,
+        nn.utils.parametrizations.weight_norm,
+        nn.utils.parametrizations.orthogonal,
+        functools.partial(torch.compile, backend="eager"),
+        torch.fx.symbolic_trace,
+        nn.DataParallel,
+    ],
+)
+def test_a_wrapped_layer_is_clean(wrap):
+    model = wrap(nn.Linear(2, 2))
+    model(torch.ones(1, 2)).sum().backward()
+    assert ng.all_finite(model)
+    assert len(ng.unscale(model, 2.0)[0]) == len(list(model.parameters()))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "t5", "llama"])
+def test_a_language_model_has_nothing_but_what_it_registers(family):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 16}
+    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, **sizes))
+    assert list(ng.scan(model)) == registered(model)
+    assert ng.all_finite(model)
+
+
+def test_a_lightning_module_does_not_lead_to_its_trainer():
+    lightning = pytest.importorskip("lightning")
+
+    class Module(lightning.LightningModule):
+        def __init__(self, clip=INF):
+            super().__init__()
+            self.save_hyperparameters()
+            self.fc = nn.Linear(2, 1)
+
+        def training_step(self, batch):
+            self.log("unused", NAN)
+            return self.fc(batch.nan_to_num()).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
+    trainer, model = lightning.Trainer(max_steps=1, accelerator="cpu", **quiet), Module()
+    trainer.fit(model, torch.utils.data.DataLoader([bad()]))
+    assert {name.removesuffix(".grad") for name in ng.scan(model)} == set(registered(model))
+    assert list(ng.scan(model.optimizers())) == list(ng.scan(trainer.optimizers[0]))
+
+
+def test_every_weight_of_a_frozen_transformer_layer_is_read():
+    for name, _ in nn.TransformerEncoderLayer(4, 2, 4).named_parameters():
+        layer = nn.TransformerEncoderLayer(4, 2, 4).eval()
+        layer.get_parameter(name).data.view(-1)[0] = NAN
+        for model in frozen(layer), reloaded(frozen(layer)):
+            assert not ng.all_finite(model), name
+
+
+def test_a_quantized_lstm():
+    model = nn.Sequential(nn.LSTM(2, 2))
+    assert ng.scan(torch.ao.quantization.quantize_dynamic(model)).ok
+    model[0].bias_hh_l0.data[0] = NAN
+    assert len(ng.scan(torch.ao.quantization.quantize_dynamic(model)).bad) == 1
+
+
+@pytest.fixture
+def one_rank():
+    store = torch.distributed.HashStore()
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.usefixtures("one_rank")
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_a_distributed_models_flat_gradients_are_scaled_once(is_sharded):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    layer = nn.Linear(2, 1)
+    if is_sharded:
+        model = FullyShardedDataParallel(layer, device_id=torch.device("cpu"), use_orig_params=True)
+    else:
+        model = nn.parallel.DistributedDataParallel(layer, gradient_as_bucket_view=True)
+    (model(torch.ones(1, 2)).sum() * 8).backward()
+    assert not ng.unscale_(model, 8.0)
+    assert (layer.bias.grad.item(), len(ng.scan(model))) == (1, 4)
