@@ -11,7 +11,7 @@ import pytest
 import nanguard as ng
 from support import INF, NAN
 
-nnx = pytest.importorskip("flax.nnx")
+nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # It lags behind JAX.
 optax = pytest.importorskip("optax")
 
 

@@ -189,24 +189,34 @@ def reloaded(module):
     return torch.jit.load(io.BytesIO(file.getvalue()))
 
 
+def jit():
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
+    return torch.jit
+
+
+def scripted(model):
+    return jit().script(model)
+
+
 def traced(model):
-    return torch.jit.trace(model, torch.ones(1, 1, 2, 2), check_trace=False)
+    return jit().trace(model, torch.ones(1, 1, 2, 2), check_trace=False)
 
 
 def frozen(model):
-    return torch.jit.freeze(torch.jit.script(model))
+    return jit().freeze(scripted(model))
 
 
 @pytest.mark.parametrize(
     "convert",
     [
-        torch.jit.script,
+        scripted,
         traced,
         frozen,
-        lambda model: torch.jit.freeze(traced(model)),
+        lambda model: jit().freeze(traced(model)),
         lambda model: reloaded(frozen(model)),
-        lambda model: reloaded(torch.jit.script(model)),
-        lambda model: torch.jit.optimize_for_inference(torch.jit.script(model)),
+        lambda model: reloaded(scripted(model)),
+        lambda model: jit().optimize_for_inference(scripted(model)),
         lambda model: nn.Sequential(frozen(model)),
         lambda model: torch.export.export(model, (torch.ones(1, 1, 2, 2),)).module(),
     ],
@@ -224,7 +234,7 @@ def test_a_frozen_weight_keeps_its_name():
     assert list(ng.scan(frozen(Net(lambda m: m.fc.bias).eval())).bad) == ["fc.bias"]
 
 
-@pytest.mark.parametrize("convert", [lambda model: model, torch.jit.script, frozen])
+@pytest.mark.parametrize("convert", [lambda model: model, scripted, frozen])
 def test_torchs_own_quantized_layers(convert):
     def quantized(layer):
         return convert(torch.ao.quantization.quantize_dynamic(nn.Sequential(layer)).eval())

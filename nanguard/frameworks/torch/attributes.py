@@ -27,7 +27,7 @@ def of_model(model: Any) -> Attributes:
     for path, module in modules:
         if isinstance(module, fsdp):  # It keeps the flat parameter, of which the others are views.
             continue
-        if isinstance(module, torch.jit.ScriptModule):
+        if isinstance(module, script.MODULE):
             found += objects.attributes(module, path, _OF_SCRIPT)
             found += script.attributes(module, path)
             continue
@@ -37,7 +37,7 @@ def of_model(model: Any) -> Attributes:
         else:
             own = objects.attributes(module, path, _OF_EVERY_MODULE)
         if own and quantized.packs_weights(module):  # These are among the model's members.
-            own = [member for member in own if type(member.value) is not torch.ScriptObject]
+            own = [member for member in own if type(member.value) is not script.OBJECT]
         found += own
         if type(module).get_extra_state is not torch.nn.Module.get_extra_state:
             extra.append(Member(join(path, "_extra_state"), Deferred(_extra_state, module)))

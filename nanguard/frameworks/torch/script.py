@@ -9,6 +9,10 @@ import torch
 
 from ..base import Deferred, Member, Refusal, Role, join
 
+# torch is removing TorchScript, and no other model may depend on these names.
+MODULE, FUNCTION = (getattr(torch.jit, name, ()) for name in ("ScriptModule", "ScriptFunction"))
+OBJECT = getattr(torch, "ScriptObject", ())
+
 _SCALAR_TYPES = frozenset(
     f"{name}Type" for name in ("Int", "Float", "Bool", "None", "String", "DeviceObj", "Function")
 )
@@ -36,9 +40,9 @@ def _held(compiled: Any, prefix: str, shown: Container[str] = ()) -> Iterator[Me
 
 def open_opaque(obj: Any) -> list[Member] | None:
     cls = type(obj)
-    if cls is torch.jit.ScriptFunction:
+    if cls is FUNCTION:
         return [Member("", Deferred(_constants, obj))]
-    return [Member("", Deferred(_state, obj))] if cls is torch.ScriptObject else None
+    return [Member("", Deferred(_state, obj))] if cls is OBJECT else None
 
 
 def _state(obj: Any) -> list[Member]:
