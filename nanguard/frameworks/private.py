@@ -42,8 +42,9 @@ class PrivateNames:
     done. With no ``lost`` it does as well as the name did, if more slowly, and nothing is said.
     """
 
-    def __init__(self, framework: str) -> None:
-        self._framework = framework
+    def __init__(self, *packages: str) -> None:
+        """A framework may be published under several names."""
+        self._packages = packages
         self.listed: list[str] = []
 
     def find(self, *paths: str, lost: str = "", otherwise: Any = None) -> Any:
@@ -52,7 +53,7 @@ class PrivateNames:
         for path in paths:
             with contextlib.suppress(ImportError, AttributeError):
                 return resolve(path)
-        return self._stand_in(paths[0].replace(":", "."), lost, otherwise)
+        return self._stand_in(paths[0].replace(":", ".").removesuffix(".__get__"), lost, otherwise)
 
     def later(self, path: str, *, lost: str = "", otherwise: Any = None) -> Function:
         """A function in a module that is not to be imported until it is called."""
@@ -87,8 +88,9 @@ class PrivateNames:
         return get
 
     def message(self, name: str, lost: str) -> str:
-        version = getattr(sys.modules.get(self._framework), "__version__", "(version unknown)")
-        return f"{self._framework} {version} has no {name}, so {lost}"
+        package = next(filter(sys.modules.get, self._packages), self._packages[0])
+        version = getattr(sys.modules.get(package), "__version__", "(version unknown)")
+        return f"{package} {version} has no {name}, so {lost}"
 
     def _stand_in(self, name: str, lost: str, otherwise: Any) -> Any:
         return Missing(self.message(name, lost), otherwise) if lost else otherwise

@@ -90,6 +90,7 @@ def _by_shape(leaves: Sequence[Leaf], arguments: Sequence[Any]) -> dict[str, Any
     alike: dict[tuple[Any, ...], list[list[Leaf]]] = {}
     for argument in arguments:
         if (own := _declared(_leaves([argument]))) and not isinstance(argument, (int, float)):
+            own = _in_order_of(leaves, own)
             alike.setdefault(tuple(_shape(x.value) for x in own), []).append(own)
             sources[id(own)] = argument
     old: dict[str, Any] = {}
@@ -117,6 +118,16 @@ def _by_shape(leaves: Sequence[Leaf], arguments: Sequence[Any]) -> dict[str, Any
 def _declared(leaves: Sequence[Leaf]) -> list[Leaf]:
     """Attributes come and go, so they are no part of an outline."""
     return [leaf for leaf in leaves if leaf.role is not Role.ATTRIBUTE]
+
+
+def _in_order_of(results: Sequence[Leaf], own: list[Leaf]) -> list[Leaf]:
+    """JAX gives a dict back with its keys sorted, whatever order they were in."""
+    places = {leaf.name: place for place, leaf in enumerate(results)}
+    tails = [leaf.name[1:] for leaf in own]
+    for prefix in (name.removesuffix(tails[0]) for name in places if name.endswith(tails[0])):
+        if all(prefix + tail in places for tail in tails):
+            return sorted(own, key=lambda leaf: places[prefix + leaf.name[1:]])
+    return own
 
 
 def _shape(value: Any) -> tuple[int, ...]:

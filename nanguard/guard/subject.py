@@ -20,6 +20,7 @@ from .scalers import OwnScaler, Scaler
 
 Named = dict[str, Any]
 
+_RESULT_ROLES = {Role.PLAIN: Role.BUFFER}  # A result may be a mask, as a buffer may.
 _VALUES = operator.methodcaller("values")
 
 
@@ -192,7 +193,7 @@ class Subject:
         return {
             leaf.name: leaf.value
             for leaf in leaves
-            if self._is_worse(None, leaf.value, leaf.name, Role.BUFFER)
+            if self._is_worse(None, leaf.value, leaf.name, _RESULT_ROLES.get(leaf.role, leaf.role))
         }
 
     def with_nan(self, x: Any, name: str) -> Named:
@@ -209,7 +210,7 @@ class Subject:
             and tally.neg_inf <= most.neg_inf
         ):
             return False
-        return deliberate.excuse(name, (), tally, role) is None
+        return deliberate.excuse(name, tuple(getattr(tensor, "shape", ())), tally, role) is None
 
     def _is_finite(self, tensor: Any) -> bool:
         try:
@@ -226,7 +227,11 @@ class Subject:
 
 def bad_tally(tensor: Any) -> Tally | None:
     try:
-        return None if all_finite(tensor) else measure([nest.single(tensor).view()])[0].tally
+        if all_finite(tensor):
+            return None
+        # A quantized weight is several tensors, and it is its scales that go bad.
+        tallies = (each.tally for each in measure([leaf.view() for leaf in nest.walk(tensor)]))
+        return next((tally for tally in tallies if tally.finite < tally.numel), None)
     except UnreadableError:
         return None
 

@@ -40,6 +40,12 @@ class JaxTracer(Tracer):
 
     @contextlib.contextmanager
     def running(self, *, first: bool) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            self.start(stack, self._at_the_bottom())
+            yield
+
+    @contextlib.contextmanager
+    def _at_the_bottom(self) -> Iterator[None]:
         require(compat.EvalTrace, compat.eval_trace, compat.current_source)
         with _hooks(), contextlib.ExitStack() as stack:
             if isinstance(compat.find_top_trace(()), compat.EvalTrace):  # Not in a transformation.

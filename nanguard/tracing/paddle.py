@@ -63,8 +63,7 @@ class PaddleTracer(Tracer):
     def running(self, *, first: bool) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(paddle_training.hooks())
-            with self.session.containing("all of Paddle"):  # Harm can be seen without them.
-                stack.enter_context(_hooks())
+            self.start(stack, _hooks())
             yield
 
     def operand(self, tensor: Any, copy: Any = None) -> Operand | None:

@@ -35,6 +35,7 @@ class Tracer(ABC):
 
     def __init__(self, session: Session) -> None:
         self.session, self.training = session, session.training
+        self.sees_ops = True
 
     @abstractmethod
     def running(self, *, first: bool) -> AbstractContextManager[object]:
@@ -47,6 +48,14 @@ class Tracer(ABC):
     @abstractmethod
     def looking(self, name: str) -> Op:
         """An op that stands for nanguard's looking at a tensor, here and now."""
+
+    def start(self, stack: contextlib.ExitStack, ops: AbstractContextManager[object]) -> None:
+        """Enters the context in which it hears of ops. Harm can be seen even if that fails."""
+        try:
+            stack.enter_context(ops)
+        except Exception as error:
+            self.sees_ops = False
+            self.session.failed("a framework", error)
 
     def failed(self, name: str, error: Exception, results: Iterable[Any] = ()) -> None:
         """Our own work on an op raised. The op is the origin of whatever is bad in its results."""
@@ -189,9 +198,9 @@ class Session:
         """The harm of a tensor's bad values, if it has any. ``what`` says what they did."""
         for tracer in reversed(list(self.tracers.values())):
             if (operand := tracer.operand(tensor)) is not None:
-                return self.assess_operand(
-                    operand, tracer.looking(name), name, what, kinds, any_inf
-                )
+                # An Inf that no one saw made cannot be known for a mask.
+                op, any_inf = tracer.looking(name), any_inf or not tracer.sees_ops
+                return self.assess_operand(operand, op, name, what, kinds, any_inf)
         return None
 
     def assess_operand(

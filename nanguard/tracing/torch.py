@@ -26,7 +26,7 @@ _LARGEST_SAVED = 1 << 16  # Elements of an in-place op's input that are copied, 
 class TorchTracer(Tracer):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
-        self.sites, self._has_mode = Sites(session), False
+        self.sites = Sites(session)
         self.any_flags = registry.any_loaded(dispatch.has_overflow_flag)
 
     @contextlib.contextmanager
@@ -34,18 +34,18 @@ class TorchTracer(Tracer):
         with contextlib.ExitStack() as stack:
             if first:
                 stack.enter_context(torch_training.hooks())
-            with self.session.containing("all of torch"):  # Harm can be seen without it.
-                stack.enter_context(torch_modes.pushed(_Mode(self)))
-                self._has_mode = True
+            self.start(stack, torch_modes.pushed(_Mode(self)))
             yield
 
     def operand(self, tensor: Any) -> Operand | None:
         if not isinstance(tensor, torch.Tensor):
             return None
-        with torch_modes.suspended() if self._has_mode else contextlib.nullcontext():
+        with torch_modes.suspended() if self.sees_ops else contextlib.nullcontext():
             return self._named(torch_calls.operand(tensor), tensor)
 
     def looking(self, name: str) -> Op:
+        if not self.sees_ops:
+            return Op(self.session, name, lambda: (places.here(name), "forward"))
         return Op(self.session, name, lambda: self.sites.locate(name))
 
     def run(self, func: Any, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -223,7 +223,7 @@ class TorchTracer(Tracer):
             base = tensor if base is None else base
             is_parameter = isinstance(base, torch.nn.Parameter)
             if is_parameter or operand.kinds & Kinds.NAN:  # A buffer's Inf may well be a mask.
-                site = self.sites.locate("")[0]
+                site = self.looking("").site
                 name = places.tensor_path(lambda each: each is base, site, self.session.model)
                 name = name or self.session.parameter_name(base)
                 operand.name = name or ("a parameter" if is_parameter else "")

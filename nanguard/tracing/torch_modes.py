@@ -34,6 +34,7 @@ def pushed(mode: compat.Mode) -> Iterator[None]:
     """Not ``with mode``, which also sets flags that all threads share."""
     require(compat.DispatchMode, compat.push_mode, compat.pop_mode, compat.mode_stack)
     require(compat.running_node, compat.HigherOrderOperator, compat.dispatch_higher_order)
+    compat.schema_of(torch.ops.aten.add.Tensor)  # It raises now, if it is going to.
     with _hooks():
         compat.push_mode(mode)
         try:

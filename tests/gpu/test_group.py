@@ -21,9 +21,17 @@ LOOPBACK_ONLY = {
     "NCCL_NET_PLUGIN": "none",
     "NCCL_RAS_ENABLE": "0",  # It would listen on a fixed port, and two runs may be side by side.
 }
+
+
+def sharded(model, device):
+    if device == "cpu" and not hasattr(torch.cpu.Stream, "record_event"):
+        pytest.skip("this torch has FSDP2 only for accelerators")
+    return fully_shard(model, mesh=init_device_mesh(device, (1,)))
+
+
 WRAPS = {
     "ddp": lambda model, device: nn.parallel.DistributedDataParallel(model),
-    "fsdp": lambda model, device: fully_shard(model, mesh=init_device_mesh(device, (1,))),
+    "fsdp": sharded,
 }
 
 

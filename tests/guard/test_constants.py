@@ -164,3 +164,14 @@ def test_other_bad_arguments_are_not_constants(calls):
         step(value)
     with pytest.raises(ng.NonFiniteError):
         step(calls[-1])
+
+
+def test_a_healthy_model_among_the_results_passes_with_its_attributes():
+    model = nn.Linear(2, 2)
+    model.attention_mask, model.upper = torch.tensor([[-1.0, -INF]]), torch.tensor([1.0, INF])
+    step = ng.Guard()(lambda: model)
+    assert (step(), ng.all_finite(model)) == (model, False)
+    model.scales = torch.tensor([1.0, INF])
+    with pytest.raises(ng.NonFiniteError) as caught:
+        step()
+    assert list(caught.value.report.bad) == ["result.scales"]

@@ -184,3 +184,14 @@ def test_state_that_is_too_large_to_have_been_copied_is_not_called_kept():
     step = ng.Guard(on_nonfinite="skip")(lambda w: np.multiply(w, NAN, out=w))
     with pytest.raises(ng.NonFiniteError, match="too large"):
         step(np.ones(3 << 20))
+
+
+def test_a_first_skip_puts_back_a_dict_whose_keys_jax_has_sorted():
+    step = jax.jit(lambda state, x: {key: value + jnp.log(x) for key, value in state.items()})
+    state = {"w": jnp.array([1.0, 2]), "b": jnp.array([3.0, 4]), "a": jnp.array(5.0)}
+    kept = ng.Guard(on_nonfinite="skip")(step)(state, -1.0)
+    assert {key: value.tolist() for key, value in kept.items()} == {
+        "w": [1, 2],
+        "b": [3, 4],
+        "a": 5,
+    }

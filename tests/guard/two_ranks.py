@@ -66,7 +66,8 @@ def train(wrap, op, action, accumulates=False):
     assert [each.name for each in dumps.iterdir()] == ["step-00000000-rank1"]
 
 
-for wrap in WRAPS:
+# torch 2.6 has FSDP2 only for accelerators.
+for wrap in WRAPS if hasattr(torch.cpu.Stream, "record_event") else ["ddp"]:
     for op in FAULTS:
         train(wrap, op, "skip")
     train(wrap, "sqrt", "raise")

@@ -59,7 +59,9 @@ def train(wrap, kind, dtype=torch.float32):
     assert agreed(scaler.get_scale()) == 32
 
 
-for wrap in (nn.parallel.DistributedDataParallel, lambda model: fully_shard(model, mesh=mesh)):
+wraps = [nn.parallel.DistributedDataParallel, lambda model: fully_shard(model, mesh=mesh)]
+# torch 2.6 has FSDP2 only for accelerators.
+for wrap in wraps if hasattr(torch.cpu.Stream, "record_event") else wraps[:1]:
     train(wrap, GradScaler)
     train(wrap, ng.LossScaler)
     train(wrap, GradScaler, torch.float16)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
-from ..private import PrivateNames
+from ..private import PrivateNames, always
 
-NAMES = PrivateNames("lightning" if "lightning" in sys.modules else "pytorch_lightning")
+NAMES = PrivateNames("lightning", "pytorch_lightning")
 METRICS = PrivateNames("torchmetrics")
 _REPLAYING = "a guard cannot replay a step without moving the trainer's counters"
 
@@ -17,6 +16,13 @@ _COUNTERS = {
     for name in ("_on_before_step", "_on_after_step")
 }
 _update_count = METRICS.attribute("Metric._update_count", lost=_REPLAYING)
+defaults_of = METRICS.attribute(
+    "Metric._defaults",
+    lost="a metric's starting Inf may be taken for damage",
+    otherwise=always({}),
+)
+NOT_STATE = frozenset(("_defaults", "_cache", "_computed", "_forward_cache"))
+"""A metric's starting values, and its results, which are NaN by design for a class never seen."""
 TOGGLED = "_param_requires_grad_state"
 """Where a module remembers what ``toggle_optimizer`` froze."""
 

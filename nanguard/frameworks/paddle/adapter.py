@@ -29,10 +29,7 @@ from ..base import (
     unknown_dtype,
     via_host,
 )
-
-_REGISTRIES = frozenset(
-    ("_parameters", "_buffers", "_sub_layers", "_forward_pre_hooks", "_forward_post_hooks")
-)
+from . import compat
 
 
 class PaddleAdapter(Adapter):
@@ -65,7 +62,7 @@ class PaddleAdapter(Adapter):
             if workable is not values:
                 paddle.assign(workable.to(values.place), values.detach())
             if tensor.is_dense():
-                tensor._bump_inplace_version()  # So that autograd does not use stale values.
+                compat.increment_version(tensor)  # So that autograd does not use stale values.
             return tensor
 
         return Destination([_dense(workable)], finish)
@@ -110,22 +107,24 @@ class PaddleAdapter(Adapter):
         if isinstance(obj, paddle.nn.Layer):
             layers = list(obj.named_sublayers(include_self=True))
             own = [
-                m for path, layer in layers for m in objects.attributes(layer, path, _REGISTRIES)
+                m
+                for path, layer in layers
+                for m in objects.attributes(layer, path, compat.REGISTRIES)
             ]
             return Attributes(own, [layer for _, layer in layers])
         parameters = [parameter for _, parameter in optimizer_parameters(obj)]
-        own = objects.attributes(obj, "", ("_parameter_list", "_param_groups"))
+        own = objects.attributes(obj, "", compat.PARAMETER_LISTS)
         return Attributes(own, parameters, of_optimizer=True)
 
     def gradient(self, tensor: Any) -> Any:
         return tensor.grad if not tensor.stop_gradient and tensor.is_leaf else None
 
     def has_values(self, tensor: Any) -> bool:
-        return bool(not tensor.is_dense() or tensor._is_initialized())
+        return bool(not tensor.is_dense() or compat.is_initialized(tensor))
 
     def is_parameter(self, tensor: Any) -> bool:
         # A gradient is also a leaf whose stop_gradient is false, so only the class can tell.
-        return isinstance(tensor, paddle.base.framework.EagerParamBase)
+        return isinstance(tensor, compat.Parameter)
 
     def is_sparse(self, tensor: Any) -> bool:
         return bool(tensor.is_selected_rows() or tensor.is_sparse())
@@ -139,11 +138,11 @@ class PaddleAdapter(Adapter):
 
 def _is_placeholder(buffer: Any) -> bool:
     """As a recurrent layer's dropout state is: bytes that only cuDNN ever allocates."""
-    return bool(buffer.dtype == paddle.uint8 and not buffer._is_initialized())
+    return bool(buffer.dtype == paddle.uint8 and not compat.is_initialized(buffer))
 
 
 def optimizer_parameters(optimizer: Any) -> Iterator[tuple[str, Any]]:
-    for entry in optimizer._parameter_list or ():
+    for entry in compat.optimizer_entries(optimizer) or ():
         for parameter in entry["params"] if isinstance(entry, dict) else [entry]:
             yield parameter.name, parameter
 
@@ -151,12 +150,12 @@ def optimizer_parameters(optimizer: Any) -> Iterator[tuple[str, Any]]:
 def _values(tensor: Any) -> Any:
     """The dense tensor that shares the memory of the stored values."""
     if tensor.is_selected_rows():  # A sparse embedding's gradient. Its is_sparse() is false.
-        return tensor._get_tensor_from_selected_rows()
+        return compat.values_of_rows(tensor)
     if tensor.is_sparse():
         return tensor.values()
     if tensor.is_dist():
-        return tensor._local_value()
-    if not tensor.is_dense() or not (tensor._is_initialized() or 0 in tensor.shape):
+        return compat.local_value(tensor)
+    if not tensor.is_dense() or not (compat.is_initialized(tensor) or 0 in tensor.shape):
         raise UnreadableError("it has no memory: it was freed, or is not initialised yet")
     return tensor
 
@@ -188,14 +187,16 @@ def _dense(values: Any) -> Buffer:
         buffer = buffer._replace(stream=stream)
     start = buffer.address - values.offset
     low, high = buffer.bounds()
-    if low < start or high > start + values._holder_size():
+    if low < start or high > start + compat.allocated_bytes(values):
         raise UnreadableError("its storage has been freed, or is smaller than its shape needs")
     return buffer
 
 
 def _plain(tensor: Any) -> Buffer | None:
     try:
-        is_plain = tensor.is_dense() and tensor._is_initialized() and tensor.place.is_cpu_place()
+        is_plain = (
+            tensor.is_dense() and compat.is_initialized(tensor) and tensor.place.is_cpu_place()
+        )
         return _dense(tensor) if is_plain else None
     except UnreadableError:
         return None
@@ -233,15 +234,7 @@ def _indices(tensor: Any) -> Any:
 def _with_values(tensor: Any, values: Any) -> Any:
     """A tensor with the structure of ``tensor`` that holds ``values``."""
     if tensor.is_selected_rows():
-        core = paddle.base.core
-        kinds = core.VarDesc.VarType
-        dtype = paddle.base.framework.paddle_type_to_proto_type[values.dtype]
-        result = core.eager.Tensor(dtype, list(values.shape), None, kinds.SELECTED_ROWS, False)
-        rows = result.get_selected_rows()
-        rows.set_height(_logical_shape(tensor)[0])
-        rows.set_rows(tensor.rows())
-        rows.get_tensor()._share_data_with(values.get_tensor())
-        return result
+        return compat.selected_rows(values, tensor.rows(), _logical_shape(tensor)[0])
     if tensor.is_sparse_coo():
         return paddle.sparse.sparse_coo_tensor(tensor.indices(), values, list(tensor.shape))
     if tensor.is_sparse_csr():

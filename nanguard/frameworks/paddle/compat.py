@@ -76,11 +76,15 @@ parameters_of = _attribute(
 buffers_of = _attribute(
     "Layer._buffers", otherwise=lambda layer: dict(layer.named_buffers(include_sublayers=False))
 )
+REGISTRIES = frozenset(
+    ("_parameters", "_buffers", "_sub_layers", "_forward_pre_hooks", "_forward_post_hooks")
+)
 STATISTICS = ("_mean", "_variance")
 """BatchNorm's, which Paddle keeps as parameters."""
 
 # Optimizers and scalers
 
+PARAMETER_LISTS = ("_parameter_list", "_param_groups")
 _groups_of = _attribute("Optimizer._param_groups", lost="an optimizer's parameters cannot be found")
 optimizer_entries = _attribute("Optimizer._parameter_list", otherwise=_groups_of)
 _IN_STATE = "a guard neither checks nor restores the optimizer's state"

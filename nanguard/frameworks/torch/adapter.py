@@ -26,7 +26,8 @@ from ..base import (
     has_backend,
     model_members,
 )
-from . import attributes, memory, quantized, script
+from ..private import Missing
+from . import attributes, compat, memory, quantized, script
 
 _DTYPES = {fmt: dtype for dtype, fmt in memory.FORMAT_OF.items()}
 _LABELS = (torch.dtype, torch.device)  # As in the state_dict of a quantized model.
@@ -132,14 +133,14 @@ class TorchAdapter(Adapter):
         return not isinstance(tensor, _LABELS) and attributes.has_values(tensor)
 
     def base(self, tensor: Any) -> Any:
-        base = tensor._base
+        base = compat.base_of(tensor)
         return base if base is not None and base.dtype == tensor.dtype else None
 
     def place(self, tensor: Any) -> Hashable | None:
         return None if isinstance(tensor, _LABELS) else attributes.place(tensor)
 
     def is_parameter(self, tensor: Any) -> bool:
-        if isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter):
+        if any(isinstance(each, torch.nn.Parameter) for each in (tensor, compat.base_of(tensor))):
             return True
         return bool(tensor.requires_grad and tensor.is_leaf)
 
@@ -149,8 +150,7 @@ class TorchAdapter(Adapter):
             return None
         if any(placement.is_partial() for placement in tensor.placements):
             return None  # Each rank has a term of a sum, not a part.
-        locate = sharded._utils.compute_local_shape_and_global_offset
-        _, start = locate(tensor.shape, tensor.device_mesh, tensor.placements)
+        _, start = compat.locate_shard(tensor.shape, tensor.device_mesh, tensor.placements)
         return Shard(tuple(tensor.shape), tuple(start)) if len(start) == tensor.ndim else None
 
     def is_sparse(self, tensor: Any) -> bool:
@@ -174,6 +174,8 @@ def _exchange() -> Exchange | None:
     capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
     if type(capsule).__name__ != "PyCapsule":  # An older torch has none, or has an address.
         return None
+    if isinstance(compat.base_of, Missing):
+        return None
     # torch gives its placeholders, such as int4, the codes of int8 and uint8.
     types = {key: fmt for key, fmt in dlpack.TYPES.items() if fmt.name not in ("int8", "uint8")}
     return Exchange(
@@ -184,8 +186,8 @@ def _exchange() -> Exchange | None:
         offset=torch.Tensor.storage_offset,
         is_negated=torch.Tensor.is_neg,
         is_tracked="requires_grad",
-        base="_base",
-        written=torch._C._increment_version,
+        base=compat.BASE,
+        written=compat.increment_version,
     )
 
 

@@ -10,12 +10,12 @@ import torch
 
 from .. import objects
 from ..base import NO_ATTRIBUTES, Attributes, Deferred, Member, Role, join
-from . import memory, quantized, script
+from ..lightning import compat as metrics
+from . import compat, memory, quantized, script
 
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
-_OF_SCRIPT = _OF_EVERY_MODULE | {"_c", "_actual_script_module"}
-# Torchmetrics' starting values, and results, which are NaN by design for a class never seen.
-_OF_METRIC = _OF_EVERY_MODULE | {"_defaults", "_cache", "_computed", "_forward_cache"}
+_OF_SCRIPT = _OF_EVERY_MODULE | compat.OF_SCRIPT
+_OF_METRIC = _OF_EVERY_MODULE | metrics.NOT_STATE
 
 
 def of_model(model: Any) -> Attributes:
@@ -72,7 +72,7 @@ def of_tensor(tensor: Any) -> Attributes:
 def has_values(tensor: Any) -> bool:
     if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
         return False
-    if isinstance(tensor, torch._subclasses.FakeTensor):
+    if isinstance(tensor, compat.FakeTensor):
         return False
     if type(tensor) not in memory.PLAIN_CLASSES or tensor.layout is not torch.strided:
         return True
@@ -100,7 +100,7 @@ def _extra_state(module: Any) -> list[Member]:
 
 def _unchanged_state(metric: Any, path: str) -> Iterator[Member]:
     own = vars(metric)
-    for name, default in own.get("_defaults", {}).items():
+    for name, default in metrics.defaults_of(metric).items():
         yield Member(join(path, name), Deferred(_as_setting, own.get(name), default))
 
 

@@ -88,6 +88,7 @@ buffers_of = _attribute(
     otherwise=lambda module: dict(module.named_buffers(recurse=False)),
     sample=_MODULE,
 )
+_saver_of = _attribute("Module._save_to_state_dict", otherwise=always(None))
 
 
 def bundle(modules: Mapping[str, Any]) -> Any:
@@ -112,6 +113,14 @@ def is_joined(module: Any) -> bool:
     return bool(getattr(vars(module).get("_join_config"), "enable", False))
 
 
+def own_state(module: Any, prefix: str) -> dict[str, Any]:
+    """Its state dict, if possible without its submodules'."""
+    if (save := _saver_of(module)) is None:
+        return dict(module.state_dict(prefix=prefix, keep_vars=True))
+    save(state := {}, prefix, keep_vars=True)  # type: ignore[var-annotated]
+    return state
+
+
 def stance(name: str) -> Any:
     """A context for ``torch.compiler.set_stance``."""
     # In torch 2.6, each use takes three references to None, which Python 3.11 can run out of.
@@ -125,6 +134,16 @@ def strict_exporter() -> tuple[Any, str] | None:
     compiler = sys.modules.get("torch._dynamo")
     return (compiler, "export") if hasattr(compiler, "export") else None
 
+
+# TorchScript
+
+_SCRIPT = "what TorchScript holds beside its parameters and buffers cannot be read"
+OF_SCRIPT = frozenset(("_c", "_actual_script_module"))
+compiled_part = _attribute("ScriptModule._c", lost=_SCRIPT)
+script_layout = _find("torch:_C.ConcreteModuleType.from_jit_type", lost=_SCRIPT)
+type_getter = _attribute("ScriptObject._type", lost=_SCRIPT)
+method_getter = _attribute("ScriptObject._get_method", lost=_SCRIPT)
+method_lister = _attribute("ScriptObject._method_names", lost=_SCRIPT)
 
 # Optimizers and scalers
 

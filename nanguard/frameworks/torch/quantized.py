@@ -10,7 +10,7 @@ import torch
 
 from ...errors import UnreadableError
 from ..base import Member, Refusal, Role
-from . import memory
+from . import compat, memory
 
 _OWN_WRAPPERS = tuple(
     f"torch.{package}." for package in ("distributed", "nested", "sparse", "masked", "_subclasses")
@@ -71,9 +71,8 @@ def packed_weights(model: Any) -> Iterator[Member]:
     for prefix, module in model.named_modules():
         if not packs_weights(module):
             continue
-        state: dict[str, Any] = {}
-        module._save_to_state_dict(state, f"{prefix}." if prefix else "", keep_vars=True)
-        known = {id(each) for each in (*module._parameters.values(), *module._buffers.values())}
+        state = compat.own_state(module, f"{prefix}." if prefix else "")
+        known = {id(each) for each in (*module.parameters(), *module.buffers())}
         yield from (Member(n, x, Role.PLAIN) for n, x in state.items() if id(x) not in known)
 
 

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from ..base import Deferred, Member, Refusal, Role, join
+from ..private import Unsupported
+from . import compat
 
 # torch is removing TorchScript, and no other model may depend on these names.
 MODULE, FUNCTION = (getattr(torch.jit, name, ()) for name in ("ScriptModule", "ScriptFunction"))
@@ -18,13 +20,17 @@ _SCALAR_TYPES = frozenset(
 )
 
 
-def attributes(module: Any, prefix: str) -> Iterator[Member]:
+def attributes(module: Any, prefix: str) -> list[Member]:
     """Its parameters and buffers too, which the search knows already."""
-    return _held(module._c, prefix, {name for name, _ in module.named_children()})
+    shown = {name for name, _ in module.named_children()}
+    try:
+        return list(_held(compat.compiled_part(module), prefix, shown))
+    except Unsupported as error:
+        return [Member(prefix, Refusal(str(error)))]
 
 
 def _held(compiled: Any, prefix: str, shown: Container[str] = ()) -> Iterator[Member]:
-    layout = torch._C.ConcreteModuleType.from_jit_type(compiled._type())
+    layout = compat.script_layout(compat.type_getter(compiled)())
     for name in layout.get_attributes():
         try:
             value = compiled.getattr(name)
@@ -47,17 +53,17 @@ def open_opaque(obj: Any) -> list[Member] | None:
 
 def _state(obj: Any) -> list[Member]:
     """Of an instance of a C++ class, such as a quantized layer's packed weights."""
-    name = obj._type().qualified_name()
+    name = compat.type_getter(obj)().qualified_name()
     if ".c10d." in name:  # A process group.
         return []
-    if not obj._has_method("__getstate__"):
+    if "__getstate__" not in compat.method_lister(obj)():
         raise TypeError(f"{name} does not show its state")
-    return [Member("", obj._get_method("__getstate__")())]
+    return [Member("", compat.method_getter(obj)("__getstate__")())]
 
 
 def _of_methods(compiled: Any) -> Iterator[Member]:
-    for name in compiled._method_names():
-        yield from _constants(compiled._get_method(name))
+    for name in compat.method_lister(compiled)():
+        yield from _constants(compat.method_getter(compiled)(name))
 
 
 def _constants(function: Any) -> Iterator[Member]:

@@ -1,0 +1,101 @@
+"""When a framework drops a private name, only what needs it stops, and it says so."""
+
+import ast
+import importlib
+import json
+import re
+from pathlib import Path
+
+import lightning
+import pytest
+import torch
+
+import nanguard as ng
+from nanguard.frameworks import private
+from nanguard.frameworks.lightning import compat as of_lightning
+from nanguard.lightning import NanGuardCallback
+from support import run, run_python
+
+SOURCE = Path(ng.__file__).parent
+OF_PYTHON = {"_replace", "_asdict", "_fields", "_make", "_getframe"}
+
+
+def test_private_names_are_used_only_in_the_compat_modules():
+    files = [path for path in SOURCE.rglob("*.py") if path.name != "compat.py"]
+    nodes = [(path, node) for path in files for node in ast.walk(ast.parse(path.read_text()))]
+    ours = {node.name for _, node in nodes if isinstance(node, ast.FunctionDef)}
+    ours |= {
+        node.attr
+        for _, node in nodes
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+        if ast.unparse(node.value) == "self"
+    }
+    used = [(path, node.attr) for path, node in nodes if isinstance(node, ast.Attribute)]
+    for path, node in nodes:
+        if isinstance(node, (ast.Import, ast.ImportFrom)) and not getattr(node, "level", 0):
+            used += [(path, word) for word in re.findall(r"\w+", ast.unparse(node))]
+    foreign = {(path.name, name) for path, name in used if re.match(r"_[^_]", name)}
+    assert {(file, name) for file, name in foreign if name not in ours | OF_PYTHON} == set()
+
+
+@pytest.mark.parametrize("framework", ["torch", "jax", "paddle"])
+def test_with_each_name_taken_away(framework):
+    version = f"{framework} {importlib.import_module(framework).__version__} has no "
+    result = run(Path(__file__).with_name("without_each.py"), framework, OMP_NUM_THREADS="1")
+    tries = [json.loads(line) for line in result.stdout.splitlines()]
+    assert len(tries) > 5, result.stderr
+    assert {each["name"]: each["error"] for each in tries if "error" in each} == {}
+    for each in tries:
+        assert set(each["others"]) == {"sqrt"}, each
+        assert all(version in message for message in each["messages"]), each
+        # Each trace says that it is incomplete; nothing else is said twice.
+        assert len({message.partition(version)[2] for message in each["messages"]}) <= 1, each
+        for op, text in each["findings"]:
+            assert op == "sqrt" or version in " ".join(text.split()), each
+    assert any(each["messages"] for each in tries)
+
+
+@pytest.mark.parametrize(
+    ("framework", "removal"),
+    [("jax", "del jax._src.core.EvalTrace"), ("torch", "del torch._C._current_autograd_node")],
+)
+def test_a_name_that_is_really_gone(framework, removal):
+    result = run_python(f"""
+        import jax, jax.extend, torch, torch._dynamo, nanguard as ng
+        {removal}
+        for make in jax.numpy.zeros, torch.zeros:
+            finding = ng.explain(lambda: 1 / make(2))
+            print("untraced" if "untraced" in finding.cause else finding.kind)
+    """)
+    assert result.stdout.split() == [
+        "untraced" if each == framework else "Inf" for each in ("jax", "torch")
+    ]
+    version = importlib.import_module(framework).__version__
+    assert result.stderr.count(f"{framework} {version} has no ") == 1
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", [*of_lightning.NAMES.listed, "Metric._update_count"])
+def test_lightnings_callback_protects_without_it(name, monkeypatch):
+    from torchmetrics import MeanMetric
+
+    class Net(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.mean = torch.nn.Parameter(torch.ones(())), MeanMetric()
+
+        def training_step(self, batch):
+            return self.weight * batch.sqrt()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.25)
+
+    def read(owner, attribute):
+        return getattr(object() if name.endswith(attribute) else owner, attribute)
+
+    monkeypatch.setattr(private, "read", read)
+    callback, net = NanGuardCallback(on_nonfinite="skip"), Net()
+    trainer = lightning.Trainer(callbacks=[callback], max_epochs=1, barebones=True)
+    trainer.fit(net, torch.utils.data.DataLoader([1.0, -1.0, 1.0]))
+    assert (net.weight.item(), trainer.global_step) == (0.5, 3)
+    assert re.search(rf"\w+ [\d.]+ has no {name}, so", callback.incidents[0].note)
