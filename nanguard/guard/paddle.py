@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -12,7 +11,6 @@ from typing import Any
 import numpy as np
 import paddle
 from numpy.typing import NDArray
-from paddle.amp.grad_scaler import OptimizerState
 
 from ..frameworks.paddle import compat
 from ..frameworks.paddle.adapter import optimizer_parameters
@@ -36,8 +34,7 @@ class PaddleScaler(Scaler):
 
     @or_else(always(True))
     def will_skip(self, optimizer: Any) -> bool:
-        stage = compat.scaler_states(self.scaler)[id(optimizer)]["state"]
-        return stage is OptimizerState.INIT or bool(compat.scaler_found_inf(self.scaler))
+        return compat.scaler_will_skip(self.scaler, optimizer)
 
     @or_else(Scaler.let_it_look)
     def forgo(self, optimizer: Any, *, backs_off: bool) -> None:
@@ -45,9 +42,7 @@ class PaddleScaler(Scaler):
         self.start_afresh()
 
     def start_afresh(self) -> None:
-        states = copy.copy(compat.scaler_states(self.scaler))
-        states.clear()
-        compat.set_scaler_states(self.scaler, states)
+        compat.forget_step(self.scaler)
 
 
 class PaddleKit(Kit):

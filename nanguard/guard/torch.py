@@ -27,7 +27,6 @@ from . import hooks
 from .kit import Context, F, Kit, Settings, Undo
 from .scalers import Scaler, or_else
 
-_STAGES = torch.amp.grad_scaler.OptState
 _DIVIDES = re.compile("Div|Reciprocal|NllLoss|LinalgVectorNorm|Std")
 _HAS_A_DOMAIN = re.compile(rf"{_DIVIDES.pattern}|Log[12B]|Xlogy|Sqrt|Rsqrt|Pow|Acos|Asin|Atanh")
 _DIVISORS = ("exp_avg_sq", "square_avg", "sum", "exp_inf", "row_var", "col_var", "variance")
@@ -46,23 +45,14 @@ class TorchScaler(Scaler):
 
     @or_else(always(True))
     def will_skip(self, optimizer: Any) -> bool:
-        state = compat.scaler_states(self.scaler)[id(optimizer)]
-        return state["stage"] is _STAGES.READY or any(state["found_inf_per_device"].values())
+        return compat.scaler_will_skip(self.scaler, optimizer)
 
     @or_else(Scaler.let_it_look)
     def forgo(self, optimizer: Any, *, backs_off: bool) -> None:
-        state, scale = (
-            compat.scaler_states(self.scaler)[id(optimizer)],
-            compat.scale_of(self.scaler),
-        )
-        if scale is not None:
-            state["found_inf_per_device"] = {scale.device: scale.new_full((), float(backs_off))}
-        state["stage"] = _STAGES.STEPPED
+        compat.record_step(self.scaler, optimizer, found_inf=backs_off)
 
     def start_afresh(self) -> None:
-        states = copy.copy(compat.scaler_states(self.scaler))
-        states.clear()
-        compat.set_scaler_states(self.scaler, states)
+        compat.forget_step(self.scaler)
 
 
 class TorchKit(Kit):

@@ -69,8 +69,7 @@ def _hooks(undo: contextlib.ExitStack) -> None:
     # A compiled function that is called under a dispatch mode would stay eager for good.
     undo.enter_context(compat.stance("force_eager"))
     patches.wrap(undo, torch, "compile", "torch", _compile)
-    if exporter := compat.strict_exporter():
-        patches.wrap(undo, *exporter, "torch", _export)
+    patches.wrap(undo, torch.export, "export", "torch", _export)
     patches.wrap(undo, compat.HigherOrderOperator, "dispatch", "torch", _higher_order)
     patches.wrap(undo, torch.Tensor, "as_subclass", "torch", _unseen)
     new = patches.wrapped(torch.Tensor.__new__, "torch", _new)
@@ -93,8 +92,7 @@ def _compile(_: TorchTracer, compile: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _export(_: TorchTracer, export: Any, /, *args: Any, **kwargs: Any) -> Any:
-    result = _really_compiled(export, *args, **kwargs)
-    return functools.partial(_really_compiled, result) if callable(result) else result
+    return _really_compiled(export, *args, **kwargs)
 
 
 def _really_compiled(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -108,7 +106,8 @@ def _higher_order(
     """Each counts as one op. It calls itself for each layer of torch, as autograd is one."""
     run = functools.partial(dispatch, operator, key)
     if _local.in_higher_order or torch.compiler.is_compiling():
-        return run(*args, **kwargs)
+        with suspended():
+            return run(*args, **kwargs)
     _local.in_higher_order = True
     try:
         with suspended():

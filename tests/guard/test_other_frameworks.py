@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import nanguard as ng
-from support import INF, NAN, import_nnx
+from support import INF, NAN, enabled_paddle_scaler, import_nnx
 from support.training import assert_same, batch, line_of, start, state
 
 
@@ -195,3 +195,21 @@ def test_a_first_skip_puts_back_a_dict_whose_keys_jax_has_sorted():
         "b": [3, 4],
         "a": 5,
     }
+
+
+def test_paddles_scaler_backs_off_for_an_overflow_and_not_for_a_bad_loss(monkeypatch):
+    scaler = enabled_paddle_scaler(monkeypatch, init_loss_scaling=2.0**127)
+    model = paddle.nn.Linear(1, 1, paddle.nn.initializer.Constant(1), bias_attr=False)
+    optimizer = paddle.optimizer.SGD(0.25, model.parameters())
+    guard = ng.Guard(model, optimizer, on_nonfinite="skip")
+
+    @guard
+    def step(x):
+        optimizer.clear_grad()
+        scaler.scale(model(paddle.full([1, 1], x).sqrt()).sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        return model.weight.item(), scaler.state_dict()["scale"].item()
+
+    assert [step(x) for x in (4.0, -1.0, 4.0)] == [(1, 2**126), (1, 2**126), (0.5, 2**126)]
+    assert [(each.step, each.finding.op) for each in guard.incidents] == [(1, "sqrt")]

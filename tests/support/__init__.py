@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import types
 
 import numpy as np
 import pytest
@@ -28,6 +29,22 @@ def values(shape, *bad, dtype=np.float32):
 def import_nnx():
     """Flax uses private names of JAX too, and its latest release may not import with JAX's."""
     return pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
+def enabled_paddle_scaler(monkeypatch, **options):
+    """Paddle turns its scaler off on a CPU, where the scaler's operators run all the same."""
+    from paddle.amp import GradScaler, grad_scaler
+
+    place = types.SimpleNamespace(is_gpu_place=lambda: True)
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            grad_scaler, "_dygraph_tracer", lambda: types.SimpleNamespace(_expected_place=place)
+        )
+        scaler = GradScaler(**options)
+    scaler._scale = scaler._scale.reshape([])  # Paddle prints float() of it, which NumPy refuses.
+    monkeypatch.setattr(grad_scaler.amp_global_state(), "amp_dtype", "float16")
+    assert scaler.is_enable()
+    return scaler
 
 
 def run(*arguments, cwd=None, timeout=240, **environment):

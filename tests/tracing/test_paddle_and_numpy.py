@@ -5,7 +5,7 @@ import paddle
 import pytest
 
 import nanguard as ng
-from support import INF, NAN
+from support import INF, NAN, enabled_paddle_scaler
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -36,6 +36,25 @@ def test_paddle_optimizer_input_and_operators():
     assert ng.explain(lambda: paddle.to_tensor([1, NAN])[1:] + 1).phase == "input"
     assert "division by zero" in ng.explain(lambda: 1 / paddle.zeros([2])).cause
     assert ng.explain(lambda: paddle.zeros([2]).log_()).op == "log_"
+
+
+@pytest.mark.filterwarnings("error:nanguard")
+def test_paddles_scaler_skips_overflows_which_count_as_steps(monkeypatch):
+    def program(last):
+        scaler = enabled_paddle_scaler(monkeypatch, init_loss_scaling=2.0**127)
+        weight = paddle.create_parameter([1], "float32")
+        optimizer = paddle.optimizer.SGD(0.1, [weight])
+        for step in range(6):
+            offset = paddle.to_tensor(last if step == 5 else 1.0).log()
+            scaler.scale((weight * 8).sum() + offset).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.clear_grad()
+        assert scaler.state_dict()["scale"] == 2.0**124
+
+    assert ng.explain(program, 1.0) is None
+    finding = ng.explain(program, 0.0)
+    assert (finding.op, finding.step) == ("log", 5)
 
 
 def test_paddle_is_left_as_it_was():

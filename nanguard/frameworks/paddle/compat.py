@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from typing import Any
 
@@ -110,16 +111,22 @@ _IN_SCALERS = (
     "a guard cannot replay a step that has a GradScaler, or keep the scale from falling when it "
     "skips one"
 )
-scaler_states = _attribute("GradScaler._optimizer_states", lost=_IN_SCALERS)
-scaler_found_inf = _attribute("GradScaler._found_inf", lost=_IN_SCALERS)
+_states_of = _attribute("GradScaler._optimizer_states", lost=_IN_SCALERS)
+_found_inf = _attribute("GradScaler._found_inf", lost=_IN_SCALERS)
 
 
 def loss_scale(scaler: Any) -> float:
     return float(scaler.state_dict()["scale"].item())
 
 
-def set_scaler_states(scaler: Any, states: Any) -> None:
-    scaler._optimizer_states = states
+def scaler_will_skip(scaler: Any, optimizer: Any) -> bool:
+    """Given bad gradients: it has yet to look at them, or it has found them so."""
+    return _states_of(scaler)[id(optimizer)]["state"].name == "INIT" or bool(_found_inf(scaler))
+
+
+def forget_step(scaler: Any) -> None:
+    scaler._optimizer_states = states = copy.copy(_states_of(scaler))
+    states.clear()
 
 
 def set_scaler_verdict(scaler: Any, found_inf: bool) -> None:

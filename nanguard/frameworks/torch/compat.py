@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import ctypes
 import functools
 import itertools
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
-from ..private import Missing, PrivateNames, always
+from ..private import Missing, PrivateNames, Unsupported, always
 
 NAMES = PrivateNames("torch")
 _find, _attribute = NAMES.find, NAMES.attribute
@@ -129,12 +129,6 @@ def stance(name: str) -> Any:
     return torch.compiler.set_stance(name)
 
 
-def strict_exporter() -> tuple[Any, str] | None:
-    """Where the function is kept that ``torch.export`` compiles with."""
-    compiler = sys.modules.get("torch._dynamo")
-    return (compiler, "export") if hasattr(compiler, "export") else None
-
-
 # TorchScript
 
 _SCRIPT = "what TorchScript holds beside its parameters and buffers cannot be read"
@@ -157,15 +151,36 @@ _IN_SCALERS = (
     "a guard cannot replay a step that has a GradScaler, or keep the scale from falling when it "
     "skips one"
 )
-scaler_states = _attribute("GradScaler._per_optimizer_states", lost=_IN_SCALERS)
+_states_of = _attribute("GradScaler._per_optimizer_states", lost=_IN_SCALERS)
 scale_of = _attribute("GradScaler._scale", lost=f"{_IN_SCALERS}; nanguard's cannot be used")
 unscale_hook = _find(
     "torch.amp:GradScaler._unscale_grads_", lost="nanguard's GradScaler cannot be used"
 )
 
 
-def set_scaler_states(scaler: Any, states: Any) -> None:
-    scaler._per_optimizer_states = states
+def _state_of(scaler: Any, optimizer: Any) -> Any:
+    state = _states_of(scaler)[id(optimizer)]
+    if not {"stage", "found_inf_per_device"} <= state.keys():
+        raise Unsupported(NAMES.message("stage or found_inf_per_device in a scaler", _IN_SCALERS))
+    return state
+
+
+def scaler_will_skip(scaler: Any, optimizer: Any) -> bool:
+    """Given bad gradients: it has yet to look at them, or it has found them so."""
+    state = _state_of(scaler, optimizer)
+    return state["stage"].name == "READY" or any(state["found_inf_per_device"].values())
+
+
+def record_step(scaler: Any, optimizer: Any, *, found_inf: bool) -> None:
+    state, scale = _state_of(scaler, optimizer), scale_of(scaler)
+    if scale is not None:
+        state["found_inf_per_device"] = {scale.device: scale.new_full((), float(found_inf))}
+    state["stage"] = type(state["stage"]).STEPPED
+
+
+def forget_step(scaler: Any) -> None:
+    scaler._per_optimizer_states = states = copy.copy(_states_of(scaler))
+    states.clear()
 
 
 @functools.cache
