@@ -42,8 +42,8 @@ def test_paddle_optimizer_input_and_operators():
 def test_paddles_scaler_skips_overflows_which_count_as_steps(monkeypatch):
     def program(last):
         scaler = enabled_paddle_scaler(monkeypatch, init_loss_scaling=2.0**127)
-        weight = paddle.create_parameter([1], "float32")
-        optimizer = paddle.optimizer.SGD(0.1, [weight])
+        weight = paddle.create_parameter([1], "float32", is_bias=True)  # It starts at 0.
+        optimizer = paddle.optimizer.SGD(1e-3, [weight])
         for step in range(6):
             offset = paddle.to_tensor(last if step == 5 else 1.0).log()
             scaler.scale((weight * 8).sum() + offset).backward()
