@@ -14,6 +14,7 @@ from typing import Any, TypeVar, overload
 
 from . import distributed, forks, frameworks, nest, shortcuts
 from .errors import NonFiniteError, UnreadableError
+from .frameworks.torch.compiler import never_compiled
 from .measure import any_nonfinite, measure
 from .protocol import Stats
 from .report import Level, Report, announce, error_message, merging
@@ -62,6 +63,7 @@ def _on_all_ranks(x: Any, group: Any) -> bool:
     return finite
 
 
+@never_compiled
 def _all_finite(x: Any) -> Any:
     if type(x) is float:
         return math.isfinite(x)
@@ -90,6 +92,7 @@ def _leaves_are_finite(leaves: list[nest.Leaf], so_far: bool) -> bool:
     return so_far and not any_nonfinite(views)
 
 
+@never_compiled
 def stats(tensor: Any) -> Stats:
     """Counts, range, mean and the first bad index of one tensor, from one pass over it."""
     if (quick := shortcuts.stats([tensor])) is not None:
@@ -103,6 +106,7 @@ def stats(tensor: Any) -> Stats:
     return figures
 
 
+@never_compiled
 def scan(x_or_paths: Any, *, skip: Skip = (), strict: bool = False, group: Any = None) -> Report:
     """The ``Stats`` of every tensor, by name, in a nest or in checkpoint files and folders.
 
@@ -188,6 +192,7 @@ def check(
     skip: Skip = (),
     strict: bool = False,
 ) -> T: ...
+@never_compiled
 def check(
     x: Any,
     name: str | None = None,

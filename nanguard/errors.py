@@ -53,12 +53,16 @@ def quoted(name: str) -> str:
     return f"'{printable(name)}'" if name else "the input"
 
 
-def warn(message: str) -> None:
-    """Warn at the line that called into nanguard."""
+def warn(message: str, *, again: bool = False) -> None:
+    """Warn at the line that called into nanguard; with ``again``, even if it was warned before."""
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _PACKAGES:
         frame, level = frame.f_back, level + 1
-    warnings.warn(f"nanguard: {message}", RuntimeWarning, stacklevel=level)
+    if again:
+        place = frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__")
+        warnings.warn_explicit(f"nanguard: {message}", RuntimeWarning, *place)
+    else:
+        warnings.warn(f"nanguard: {message}", RuntimeWarning, stacklevel=level)
 
 
 _PACKAGES = ("nanguard", "nanguard_backends")

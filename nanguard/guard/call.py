@@ -215,13 +215,20 @@ class Call(hooks.Listener):
             return bad
         may_replay = keeper.replays and not keeper.inquiry.has_ranks()
 
-        def is_computed(named: Named) -> bool:
-            if not may_replay or recording.obstacle():
-                return False
-            outcome = self.replay(None, named)
-            return outcome.finding is not None and not outcome.is_deliberate
+        def rerun(changed: Recording) -> Any:
+            results: list[Any] = []
 
-        bad = constants.removed_from(bad, result, recording.originals, is_computed)
+            def keep(result: Any) -> Named:
+                results.append(result)
+                return {}
+
+            if may_replay and not recording.obstacle():
+                scalers = list(self.scalers.values())
+                Replay(self.subject, self.step).run(changed, self.buffers, scalers, keep)
+            return next(iter(results), None)
+
+        if self.subject.kit is None:
+            bad = constants.removed_from(bad, result, recording, rerun)
         again = lambda: self.replay(None, bad)  # noqa: E731
         return {} if bad and may_replay and excuse(bad, recording, again, keeper.excused) else bad
 

@@ -71,7 +71,7 @@ class Guard:
             raise TypeError("a Guard needs a plain function, which has done its work on returning")
 
         inner = function.func if isinstance(function, functools.partial) else function
-        key: Any = getattr(inner, "__code__", type(inner))
+        key: Any = getattr(inspect.unwrap(inner), "__code__", type(inner))
         streak = self._streaks.setdefault(key, Streak(self._loaded_streak))
 
         @functools.wraps(function, updated=())

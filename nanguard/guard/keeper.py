@@ -107,7 +107,7 @@ class Keeper:
         if function is not None and (self.replays or self._settings.dump_dir or not subject.kit):
             recording = Recording(subject, function, args, kwargs, copy_all=self._copies_all)
             if subject.kit is None:
-                streak.constants.begin(recording.originals)
+                streak.constants.begin(recording)
         call = Call(self, step, streak, recording)
         self.is_spoiled &= not self.has_stepped_outside
         self.has_stepped_outside = False

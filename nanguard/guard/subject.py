@@ -63,27 +63,33 @@ class Subject:
                 self._at_start[key] = tally
         self._allowed = dict(self._at_start)
         """How much that is not finite each of those may hold in this step."""
-        self._unset = {key for key, _ in buffers if self._at_start.get(key, Tally()).nan}
-        for key in self._allowed.keys() - self._unset:
+        for key in self._allowed.keys() - dict(buffers).keys():
             self._allowed[key] = self._allowed[key]._replace(nan=0)  # No weight is NaN on purpose.
+        self._constants = {
+            slot.identity()
+            for slot in self.slots()
+            if (tally := self._at_start.get(slot.identity()))
+            and not deliberate.excuse(slot.key, (), tally, Role.BUFFER)
+        }
 
     def constants(self) -> list[str]:
         """The buffers that were not finite at the start, other than those plainly meant to be."""
-        known = [(s, self._at_start.get(s.identity())) for s in self.slots()]
-        odd = [s for s, t in known if t and not deliberate.excuse(s.key, (), t, Role.BUFFER)]
-        return list(self._named(odd))
+        return list(self._named([s for s in self.slots() if s.identity() in self._constants]))
 
     def begin_step(self) -> None:
         if self.kit and self.optimizers:
             for model in self._given:
                 self.kit.require_support(model)
-        # Once a buffer has been set, a step that makes it NaN is at fault. Between steps, the
-        # program may unset it again.
-        for slot in self.slots() if self._unset else ():
-            if (key := slot.identity()) in self._unset:
-                now = (bad_tally(slot.tensor) or Tally()).nan
-                start = self._at_start[key]
-                self._allowed[key] = start._replace(nan=min(now, start.nan))
+        # Once a buffer has been set, a step that spoils it is at fault. Between steps, the program
+        # may unset it again.
+        for slot in self.slots() if self._constants else ():
+            if (key := slot.identity()) in self._constants:
+                now, start = bad_tally(slot.tensor) or Tally(), self._at_start[key]
+                self._allowed[key] = start._replace(
+                    nan=min(now.nan, start.nan),
+                    pos_inf=min(now.pos_inf, start.pos_inf),
+                    neg_inf=min(now.neg_inf, start.neg_inf),
+                )
 
     def adapt(self, scaler: Any) -> list[Scaler]:
         if scaler is None:
@@ -210,7 +216,8 @@ class Subject:
             and tally.neg_inf <= most.neg_inf
         ):
             return False
-        return deliberate.excuse(name, tuple(getattr(tensor, "shape", ())), tally, role) is None
+        # Only the number of axes matters, and a nested tensor has no shape.
+        return deliberate.excuse(name, (1,) * getattr(tensor, "ndim", 0), tally, role) is None
 
     def _is_finite(self, tensor: Any) -> bool:
         try:

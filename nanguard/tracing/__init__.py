@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -16,12 +18,14 @@ if TYPE_CHECKING:
 
 Names = str | Iterable[str] | None
 
+_warn_again = functools.partial(warn, again=True)
+
 
 class Trace:
     """What ``trace`` returns. After the block, ``finding`` is the first one, or ``None``."""
 
     def __init__(
-        self, model: Any, options: dict[str, Any], tell: Callable[[str], None] = warn
+        self, model: Any, options: dict[str, Any], tell: Callable[[str], None] = _warn_again
     ) -> None:
         """``tell`` is given the message that the trace was incomplete."""
         from .options import Options
@@ -73,7 +77,15 @@ class Trace:
             return context.__exit__(*exception) if context else None
         finally:
             if context and self._session and (summary := self._session.gaps.summary()):
-                self._tell(summary)
+                self._tell_of_gaps(summary, sys.exception())
+
+    def _tell_of_gaps(self, summary: str, leaving: BaseException | None) -> None:
+        try:
+            self._tell(summary)
+        except Warning as warning:  # Made an error, it must not take the place of another.
+            if leaving is None:
+                raise
+            leaving.add_note(str(warning))
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:

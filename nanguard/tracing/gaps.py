@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 
 from ..errors import printable
@@ -21,11 +22,12 @@ class Gaps:
         self.events: dict[tuple[str, str | None, int | None], Event] = {}
 
     def add(self, op: str, error: Exception, step: int) -> None:
-        if isinstance(error, Unsupported):
-            what, line = str(error), None
-        else:
-            site = places.here(op)
-            what, line = f"{op} ran untraced, because {_reason(error)}", site.line or site.inside
+        what, line = str(error), None
+        if not isinstance(error, Unsupported):
+            what = f"{op} ran untraced, because {_reason(error)}"
+            with contextlib.suppress(Exception):  # This may be what failed.
+                site = places.here(op)
+                line = site.line or site.inside
         file, number = line or (None, None)
         if len(self.events) < _MOST_KEPT:
             event = Event(what, op, "forward", None, file, number, step)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -30,6 +31,8 @@ from .session import Session, Tracer
 from .training import is_bad
 
 _ENTRIES = ("convert_element_type", "stage", "device_put", "copy")
+_OPAQUE = ("shard_map", "pallas_call", "call_exported")
+_READS = ("get", "swap", "freeze")
 
 
 class JaxTracer(Tracer):
@@ -41,13 +44,15 @@ class JaxTracer(Tracer):
     @contextlib.contextmanager
     def running(self, *, first: bool) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            self.start(stack, self._at_the_bottom())
+            self.start(stack, self._at_the_bottom(first))
             yield
 
     @contextlib.contextmanager
-    def _at_the_bottom(self) -> Iterator[None]:
+    def _at_the_bottom(self, first: bool) -> Iterator[None]:
         require(compat.EvalTrace, compat.eval_trace, compat.current_source)
-        with _hooks(), contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as stack:
+            if first:  # Another thread may outlive the trace.
+                stack.enter_context(_hooks())
             if isinstance(compat.find_top_trace(()), compat.EvalTrace):  # Not in a transformation.
                 stack.enter_context(compat.set_current_trace(_Trace(self)))
             yield
@@ -90,7 +95,9 @@ class JaxTracer(Tracer):
             else:
                 self._note_epsilon(args, results)
                 if self.always_replays or self.any_bad(results) or jax_replay.decides(params):
-                    self._take_over(results, replay(scope()), self._op(name, None, args, scope))
+                    with jax.transfer_guard("allow"):
+                        op = self._op(name, None, args, scope)
+                        self._take_over(results, replay(scope()), op)
         except Exception as error:
             self.failed(name, error, results)
         return result
@@ -143,7 +150,8 @@ class JaxTracer(Tracer):
             return
         has_effects = "callback" in name or jax_replay.holds_effects(params)
         op = self._op(name, None if has_effects else run, args, scope)
-        op.is_opaque = name == "shard_map"
+        op.is_opaque = name in _OPAQUE or jax_replay.holds_effects(params)
+        op.enters = op.untracked = name in _READS  # What a reference holds has lost its marks.
         is_entry = outermost and name in _ENTRIES
         if is_entry and isinstance(_host(args[0]), np.ndarray) and np.ndim(args[0]) > 0:
             locate = lambda: (scope().site._replace(op="input"), "input")  # noqa: E731
@@ -155,7 +163,9 @@ class JaxTracer(Tracer):
 
     def _tell(self, op: Op, results: Sequence[Any], *, outermost: bool) -> None:
         outputs = self._outputs(results)
-        for output, marks in zip(outputs, self.session.saw(op, outputs), strict=True):
+        with jax.transfer_guard("allow"):
+            found = self.session.saw(op, outputs)
+        for output, marks in zip(outputs, found, strict=True):
             self._let_loose(output, marks if outermost else [])
 
     def step(self, name: str, run: Callable[..., Any], args: Sequence[Any], scope: Scope) -> Any:
@@ -264,8 +274,19 @@ def _trace_state(_: JaxTracer, initialise: Any, state: Any, reference: Any) -> N
     initialise(state, weakref.ref(compat.eval_trace) if is_ours else reference)
 
 
+def _is_top_level(_: JaxTracer, ask: Any, context: Any) -> Any:
+    """``set_mesh`` and others refuse to run in a transformation, which they take us for."""
+    files = (frame.f_code.co_filename for frame in itertools.islice(places.frames(), 5))
+    if isinstance(compat.find_top_trace(()), _Trace) and any(map(compat.needs_top_level, files)):
+        with compat.set_current_trace(compat.eval_trace):
+            return ask(context)
+    return ask(context)
+
+
 @patches.shared
 def _hooks(undo: contextlib.ExitStack) -> None:
+    if compat.TracingContext is not None:
+        patches.wrap(undo, compat.TracingContext, "is_top_level", "jax", _is_top_level)
     patches.wrap(undo, type(compat.trace_state()), "__init__", "jax", _trace_state)
 
 

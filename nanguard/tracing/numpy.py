@@ -28,7 +28,8 @@ _CAN_TURN = ("add", "sub", "mul", "div", "sum", "matmul")
 class NumpyTracer(Tracer):
     @contextlib.contextmanager
     def running(self, *, first: bool) -> Iterator[None]:
-        with _hooks(), np.errstate(**_rerouted(self, {**np.geterr()})):
+        hooks = _hooks() if first else contextlib.nullcontext()  # A thread may outlive the trace.
+        with hooks, np.errstate(**_rerouted(self, {**np.geterr()})):
             yield
 
     def operand(self, tensor: Any) -> Operand | None:

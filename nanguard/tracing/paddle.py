@@ -62,8 +62,9 @@ class PaddleTracer(Tracer):
     @contextlib.contextmanager
     def running(self, *, first: bool) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(paddle_training.hooks())
-            self.start(stack, _hooks())
+            if first:  # Another thread may outlive the trace.
+                stack.enter_context(paddle_training.hooks())
+                self.start(stack, _hooks())
             yield
 
     def operand(self, tensor: Any, copy: Any = None) -> Operand | None:

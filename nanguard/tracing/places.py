@@ -6,7 +6,6 @@ import contextlib
 import enum
 import functools
 import importlib.util
-import io
 import linecache
 import os
 import sys
@@ -39,7 +38,7 @@ class Line(NamedTuple):
 
     def code(self) -> str:
         """The text without its comment, and without any string that is more than one word."""
-        return _without_prose(self.text())
+        return _without_prose(self, linecache.getline(*self))
 
 
 class Site(NamedTuple):
@@ -55,14 +54,18 @@ class Site(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _without_prose(text: str) -> str:
-    kept = list(text)
-    # One line of a longer statement may leave a bracket open, but its tokens come first.
+def _without_prose(line: Line, text: str) -> str:
+    """From the top of the file, since the line may begin inside a string."""
+    kept, source = list(text), iter(linecache.getlines(line.file))
     with contextlib.suppress(tokenize.TokenError, SyntaxError):
-        for token in tokenize.generate_tokens(io.StringIO(text).readline):
-            if token.type == tokenize.COMMENT or " " in token.string.strip():
-                kept[token.start[1] : token.end[1]] = " " * len(token.string)
-    return "".join(kept)
+        for kind, word, start, end, _ in tokenize.generate_tokens(lambda: next(source, "")):
+            if start[0] > line.number:
+                break
+            if end[0] >= line.number and (kind == tokenize.COMMENT or len(word.split()) > 1):
+                first = start[1] if start[0] == line.number else 0
+                last = end[1] if end[0] == line.number else len(kept)
+                kept[first:last] = " " * (last - first)
+    return "".join(kept).strip()
 
 
 @functools.cache

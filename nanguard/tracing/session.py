@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
+import signal
 import threading
+import traceback
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -128,6 +131,8 @@ class Session:
     def failed(self, name: str, error: Exception) -> None:
         """No error of ours may reach the program, except the one that carries a finding."""
         if isinstance(error, NonFiniteError) and error.finding is not None:
+            raise error
+        if _is_from_a_signal(error):  # The program's handler ran in the middle of our work.
             raise error
         self.gaps.add(name, error, self.step)
 
@@ -288,3 +293,10 @@ class Session:
         ]
         finding = self.gaps.qualified(dataclasses.replace(first.origin, chain=tuple(chain)))
         return Harm(finding, Report({name: operand.stats}, [name], unread={}, notes={}))
+
+
+def _is_from_a_signal(error: Exception) -> bool:
+    handlers = map(signal.getsignal, signal.valid_signals())
+    functions = (each.func if isinstance(each, functools.partial) else each for each in handlers)
+    codes = {getattr(each, "__code__", None) for each in functions}
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from .. import dispatch, registry
@@ -20,6 +21,7 @@ from .torch_calls import Call, Operator, describe, floats_in
 from .torch_sites import Sites, is_clipping
 from .training import is_bad
 
+_EXPAND = torch.ops.aten.expand.default
 _LARGEST_SAVED = 1 << 16  # Elements of an in-place op's input that are copied, for the finding.
 
 
@@ -34,7 +36,7 @@ class TorchTracer(Tracer):
         with contextlib.ExitStack() as stack:
             if first:
                 stack.enter_context(torch_training.hooks())
-            self.start(stack, torch_modes.pushed(_Mode(self)))
+            self.start(stack, torch_modes.pushed(_Mode(self), first=first))
             yield
 
     def operand(self, tensor: Any) -> Operand | None:
@@ -222,7 +224,8 @@ class TorchTracer(Tracer):
             base = compat.base_of(tensor) if isinstance(tensor, torch.Tensor) else None
             base = tensor if base is None else base
             is_parameter = isinstance(base, torch.nn.Parameter)
-            if is_parameter or operand.kinds & Kinds.NAN:  # A buffer's Inf may well be a mask.
+            is_filled = operand.count == operand.stats.numel and not operand.kinds & Kinds.NAN
+            if is_parameter or not (is_filled or operand.kinds is Kinds.NEG_INF):  # As masks are.
                 site = self.looking("").site
                 name = places.tensor_path(lambda each: each is base, site, self.session.model)
                 name = name or self.session.parameter_name(base)
@@ -269,12 +272,17 @@ class TorchTracer(Tracer):
 
 
 class _Mode(compat.Mode):
+    supports_higher_order_operators = True  # They arrive only once the trace has ended.
+
     def __init__(self, tracer: TorchTracer) -> None:
         super().__init__()
-        self._tracer, self._session, self._sites = tracer, tracer.session, tracer.sites
+        self.tracer, self._session, self._sites = tracer, tracer.session, tracer.sites
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, tracer = kwargs or {}, self._tracer
+        kwargs, tracer = kwargs or {}, self.tracer
+        if func is _EXPAND and not isinstance(args[0], torch.Tensor):
+            # In arithmetic on a ZeroTensor, torch gives a mode a number that it then refuses.
+            args = torch.as_tensor(np.asarray(args[0]), device="cpu"), *args[1:]
         if not self._session.is_on:
             return func(*args, **kwargs)
         try:
@@ -292,9 +300,9 @@ class _Mode(compat.Mode):
         try:
             result = func(*args, **kwargs)
         except Exception as error:
-            tracer.crashed(
-                Call(func, operator, Call.ordered(operator, args, kwargs), {}), operator, error
-            )
+            with contextlib.suppress(Exception):
+                call = Call(func, operator, Call.ordered(operator, args, kwargs), {})
+                tracer.crashed(call, operator, error)
             raise
         try:
             is_one = type(result) is torch.Tensor

@@ -24,18 +24,22 @@ _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
 
 class _PerThread(threading.local):
     in_higher_order = False
+    suspended: Any = None
 
 
 _local = _PerThread()
 
 
 @contextlib.contextmanager
-def pushed(mode: compat.Mode) -> Iterator[None]:
-    """Not ``with mode``, which also sets flags that all threads share."""
+def pushed(mode: compat.Mode, *, first: bool) -> Iterator[None]:
+    """Not ``with mode``, which also sets flags that all threads share.
+
+    Only the ``first`` thread holds the hooks, since another may outlive the trace.
+    """
     require(compat.DispatchMode, compat.push_mode, compat.pop_mode, compat.mode_stack)
     require(compat.running_node, compat.HigherOrderOperator, compat.dispatch_higher_order)
     compat.schema_of(torch.ops.aten.add.Tensor)  # It raises now, if it is going to.
-    with _hooks():
+    with _hooks() if first else contextlib.nullcontext():
         compat.push_mode(mode)
         try:
             yield
@@ -50,11 +54,29 @@ def suspended() -> Iterator[None]:
     lowest = next((n for n, mode in enumerate(stack) if isinstance(mode, compat.Mode)), len(stack))
     above = stack[lowest:]
     others = [mode for mode in above if not isinstance(mode, compat.Mode)]
+    earlier, _local.suspended = _local.suspended, _tracer()
     _exchange(above, others)
     try:
         yield
     finally:
+        _local.suspended = earlier
         _exchange(others, above)
+
+
+def _tracer() -> Any:
+    """By the modes, which autograd hands on to a device's own thread as it does no Python state."""
+    ours = (mode.tracer for mode in reversed(compat.mode_stack()) if isinstance(mode, compat.Mode))
+    return next(ours, _local.suspended)
+
+
+def _wrapped(original: Any, around: Any) -> Any:
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if (tracer := _tracer()) is None:
+            return original(*args, **kwargs)
+        return around(tracer, original, *args, **kwargs)
+
+    return wrapper
 
 
 def _exchange(old: list[Any], new: list[Any]) -> None:
@@ -68,12 +90,16 @@ def _exchange(old: list[Any], new: list[Any]) -> None:
 def _hooks(undo: contextlib.ExitStack) -> None:
     # A compiled function that is called under a dispatch mode would stay eager for good.
     undo.enter_context(compat.stance("force_eager"))
-    patches.wrap(undo, torch, "compile", "torch", _compile)
-    patches.wrap(undo, torch.export, "export", "torch", _export)
-    patches.wrap(undo, compat.HigherOrderOperator, "dispatch", "torch", _higher_order)
-    patches.wrap(undo, torch.Tensor, "as_subclass", "torch", _unseen)
-    new = patches.wrapped(torch.Tensor.__new__, "torch", _new)
-    patches.replace(undo, torch.Tensor, "__new__", staticmethod(new))
+    for owner, name, around in (
+        (torch, "compile", _compile),
+        (torch.export, "export", _export),
+        (compat.HigherOrderOperator, "dispatch", _higher_order),
+        (torch.Tensor, "as_subclass", _unseen),
+    ):
+        patches.replace(undo, owner, name, _wrapped(getattr(owner, name), around))
+    patches.replace(
+        undo, torch.Tensor, "__new__", staticmethod(_wrapped(torch.Tensor.__new__, _new))
+    )
 
 
 @patches.shared

@@ -27,6 +27,8 @@ DTYPES = "float16 bfloat16 float32 float64 complex32 complex64 complex128 float8
 
 @pytest.mark.parametrize("name", [*DTYPES.split(), "float8_e4m3fnuz", "float8_e8m0fnu"])
 def test_dtypes(name):
+    if not hasattr(torch, name):
+        pytest.skip(f"this torch has no {name}")
     t = tensor((5, 7), ((3, 2), NAN)).to(getattr(torch, name))
     assert ng.stats(t).dtype == name
     assert_stats(ng.stats(t), as_numpy(t))
@@ -102,6 +104,10 @@ def test_nested_tensors(layout):
 def test_opaque_layouts_are_read_by_value():
     assert ng.stats(tensor((3, 4), ((2, 1), NAN)).to_mkldnn()).first_bad == (2, 1)
     assert ng.stats(torch.quantize_per_tensor(torch.ones(3), 0.5, 0, torch.qint8)).mean == 1
+
+
+@pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="this torch has no float4")
+def test_packed_float4_is_read_by_value():
     packed = torch.tensor([0x72], dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
     assert (ng.stats(packed).min, ng.stats(packed).max) == (1, 6)
 
@@ -147,6 +153,23 @@ def test_a_compiled_function_can_check():
     assert compiled(torch.ones(2)).tolist() == [1, 1]
     with pytest.raises(ng.NonFiniteError):
         compiled(-torch.ones(2))
+
+
+@pytest.mark.parametrize(
+    "verdict",
+    [
+        lambda x: ng.all_finite({"nest": [x, 1.0], "model": nn.Tanh()}),
+        lambda x: ng.stats(x).first_bad is None,
+        lambda x: ng.scan([x]).ok,
+        lambda x: not ng.unscale_(x, 2.0),
+        lambda x: not ng.unscale(x, 2.0)[1],
+    ],
+    ids=["all_finite", "stats", "scan", "unscale_", "unscale"],
+)
+def test_a_compiled_function_can_make_every_other_call(verdict):
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: verdict(x.log()), backend="eager")
+    assert (compiled(torch.ones(2)), compiled(-torch.ones(2))) == (True, False)
 
 
 def trained():
@@ -251,6 +274,7 @@ def test_a_view_of_a_parameter_is_a_parameter():
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 def test_check_reports_under_jit_trace():
     with pytest.raises(ng.NonFiniteError, match=r"tensor\[1\]"):
         torch.jit.trace(ng.check, torch.tensor([1, NAN]))

@@ -53,3 +53,11 @@ def test_verdict(program, device, monkeypatch):
         assert {tensor.device.type for tensor in tree_leaves(program())} == {device}
         problem = programs.judge(program, ng.explain)
     assert problem is None, problem
+
+
+def test_cond_keeps_its_gradients(device):
+    """On a GPU, its backward runs on a thread of the device's own."""
+    x, w = (torch.full((2,), n, device=device, requires_grad=True) for n in (2.0, 3.0))
+    with ng.trace():
+        torch.cond(x.sum() > 0, lambda: x * w, lambda: x + w).sum().backward()
+    assert (x.grad.tolist(), w.grad.tolist()) == ([3, 3], [2, 2])

@@ -147,10 +147,59 @@ def test_a_constant_with_no_name_comes_back_by_position(transform):
     assert (caught.value.finding.op, list(caught.value.report.bad)) == ("exp", ["result.1"])
 
 
-def test_a_loss_that_overflows_is_not_taken_for_an_infinite_argument():
-    step = ng.Guard()(jax.jit(lambda limit, x: jnp.exp(jnp.minimum(x, limit))))
+@pytest.mark.parametrize("replay", [True, False])
+@pytest.mark.parametrize("calls", [[100.0], [1.0, 100.0]])
+def test_a_loss_that_overflows_is_not_taken_for_an_infinite_argument(calls, replay):
+    step = ng.Guard(replay=replay)(jax.jit(lambda limit, x: jnp.exp(jnp.minimum(x, limit))))
+    for x in calls[:-1]:
+        step(INF, x)
+    with pytest.raises(ng.NonFiniteError):
+        step(INF, calls[-1])
+
+
+def test_a_constant_that_reaches_the_loss_does_harm():
+    step = ng.Guard()(jax.jit(lambda state, x: (state, x + state["limit"])))
+    with pytest.raises(ng.NonFiniteError) as caught:
+        step({"limit": jnp.array(INF)}, 1.0)
+    assert list(caught.value.report.bad) == ["result.1"]
+
+
+def test_a_loss_that_starts_at_inf_and_overflows_at_once_is_no_constant():
+    step = ng.Guard()(jax.jit(lambda state, x: {**state, "loss": jnp.exp(x)}))
     with pytest.raises(ng.NonFiniteError, match="from exp"):
-        step(INF, 100.0)
+        step({"w": jnp.ones(2), "loss": jnp.array(INF)}, 100.0)
+
+
+def test_a_result_of_the_same_name_is_not_excused_later():
+    step = ng.Guard()(jax.jit(lambda state, x: (state, {"loss": 1 / x})))
+    state, _ = step({"w": jnp.ones(2), "loss": jnp.array(INF)}, 1.0)
+    with pytest.raises(ng.NonFiniteError, match="from div"):
+        step(state, 0.0)
+
+
+@pytest.mark.parametrize("replay", [True, False])
+def test_a_constant_may_come_back_twice_and_each_jitted_function_has_its_own(replay):
+    guard, state = ng.Guard(replay=replay), {"w": jnp.ones(2), "limit": jnp.array(INF)}
+    guard(jax.jit(lambda x: x + 1))(1.0)
+    step = guard(jax.jit(lambda state: (state, {"limit": state["limit"], "loss": 1.0})))
+    for _ in range(2):
+        state, metrics = step(state)
+    assert (metrics["limit"], guard.incidents) == (INF, [])
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_nested_tensor_is_a_fit_argument():
+    rows = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)])
+    assert ng.Guard()(lambda x: x.unbind()[1].sum())(rows) == 3
+
+
+def test_an_inf_buffer_that_has_been_set_may_not_overflow():
+    model = Thresholded()
+    model.threshold = torch.tensor(INF)
+    _, step = guarded(model)
+    step(then=lambda: model.threshold.fill_(1))
+    with pytest.raises(ng.NonFiniteError, match="threshold"):
+        step(then=lambda: model.threshold.div_(0))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """A failure of the tracer's own neither breaks the program nor passes for clean."""
 
 import os
+import signal
 import sys
 import warnings
 
@@ -71,15 +72,61 @@ def test_a_trace_with_a_gap_and_no_harm_lists_the_gap(monkeypatch, marked):
     assert heard[0].filename == __file__
 
 
+def test_each_incomplete_trace_says_so_though_it_is_on_the_same_line(monkeypatch):
+    monkeypatch.setattr(blame.Blame, "follow", broken)
+    with warnings.catch_warnings(record=True, action="default") as heard:
+        for _ in range(2):
+            ng.explain(lambda: torch.zeros(1).log().exp())
+    assert len(heard) == 2
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_warning_does_not_take_the_place_of_the_programs_error(monkeypatch):
+    monkeypatch.setattr(blame.Blame, "follow", broken)
+    with pytest.raises(IndexError) as caught:
+        ng.explain(lambda: torch.zeros(1).log()[5])
+    assert INCOMPLETE in caught.value.__notes__[0]
+
+
+def test_an_error_from_the_programs_signal_handler_is_not_taken_for_ours(monkeypatch):
+    def time_is_up(*_):
+        raise TimeoutError
+
+    monkeypatch.setattr(blame.Blame, "follow", lambda *_: signal.raise_signal(signal.SIGUSR1))
+    earlier = signal.signal(signal.SIGUSR1, time_is_up)
+    try:
+        with pytest.raises(TimeoutError):
+            ng.explain(torch.zeros(1).log)
+    finally:
+        signal.signal(signal.SIGUSR1, earlier)
+
+
+def test_a_guard_inside_a_trace_leaves_the_graph_as_it_was():
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    guard = ng.Guard(model, optimizer, on_nonfinite="skip")
+
+    @guard
+    def step():
+        ((model(torch.ones(1)) * 0).log() / 2).backward()
+        optimizer.step()
+
+    with ng.trace(level="warn"):
+        step()
+    assert guard.incidents[0].finding.op == "log"
+
+
 # The calls that everything else in a tracer is reached through, and that only do the containing.
 ENTRIES = {
     *("__torch_dispatch__", "process_primitive", "run", "compiled", "write", "wrapper", "current"),
     *("containing", "failed", "run_untraced", "_around", "_busy", "_after_node", "_trace_state"),
     *("_backward", "_escape", "_before_step", "_after_step", "judge", "_tracer", "_zero_grad"),
     *("_is_inner_step", "_will_skip", "frames", "<genexpr>", "<listcomp>", "written", "_errstate"),
+    *("_is_top_level",),
 }
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # In finalizers.
 @pytest.mark.parametrize("value", [4.0, -1.0])
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_wherever_the_tracer_fails_the_program_gets_its_results(program, value):

@@ -98,3 +98,29 @@ def test_a_flax_model_made_before_the_trace_can_be_changed_in_it():
 @pytest.mark.parametrize("convert", [float, jax.device_get])
 def test_a_result_is_followed_into_python_and_numpy(convert):
     assert ng.explain(lambda: ng.check(convert(jax.jit(root)(0.0)))).line == LINE
+
+
+@pytest.mark.filterwarnings("error:nanguard")
+def test_a_mesh_can_be_set_during_a_trace():
+    def program(x):
+        with jax.set_mesh(jax.make_mesh((1,), ("x",))):
+            assert jax.sharding.get_mesh().axis_names == ("x",)
+            return jax.jit(root)(x)
+
+    assert (ng.explain(program, 2.0), ng.explain(program, 0.0).line) == (None, LINE)
+
+
+@pytest.mark.filterwarnings("error:nanguard")
+def test_the_programs_transfer_guard_does_not_stop_the_search():
+    x, function = jnp.array([INF, 0.0]), jax.jit(lambda x: root(x) * x)
+    with jax.transfer_guard("disallow"):
+        assert ng.explain(function, x).line == LINE
+
+
+def test_a_bad_value_is_followed_through_a_reference():
+    def program():
+        reference = jax.new_ref(jnp.zeros(2))
+        reference[...] = root(jnp.array([2.0, 0.0]))
+        return jax.freeze(reference)
+
+    assert ng.explain(program).line == LINE

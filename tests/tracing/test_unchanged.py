@@ -13,6 +13,7 @@ from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.flop_counter import FlopCounterMode
 
 import nanguard as ng
+from nanguard.tracing import patches
 from support import NAN
 
 pytestmark = pytest.mark.filterwarnings(
@@ -93,6 +94,13 @@ def transforms(x, w):
     return torch.vmap(torch.func.jacfwd(lambda row: (row * w).sin()))(x)
 
 
+def zero_tensor(x, w):
+    (slope,) = torch.autograd.grad(
+        (x := x.detach().requires_grad_()).abs().sum(), x, create_graph=True
+    )
+    return (torch.autograd.grad(slope.sum(), x)[0] + 1e-8) * w
+
+
 def counted(x, w):
     with FlopCounterMode(display=False) as counter:
         y = Labelled(x) @ w[:, None]
@@ -109,7 +117,7 @@ def exported(x, w):
 
 PROGRAMS = [
     *(cond, nested_cond, cond_in_a_compiled_function, scan, associative_scan, map_, while_loop),
-    *(flex, subclasses, causal_bias, copies, transforms, counted, exported),
+    *(flex, subclasses, causal_bias, copies, transforms, zero_tensor, counted, exported),
 ]
 
 
@@ -143,6 +151,36 @@ def test_cond_keeps_its_gradients_in_another_thread():
         thread.start()
         thread.join()
     assert found == [results_of(cond, gradients=True)]
+
+
+def test_the_backward_of_cond_needs_none_of_the_callers_python_state(monkeypatch):
+    """On a GPU it runs on the device's own thread, which has only torch's state."""
+
+    def program(x, w):
+        y = cond(x, w)
+        y.register_hook(lambda _: monkeypatch.setattr(patches.local, "sessions", []))
+        return y
+
+    with ng.trace():
+        found = results_of(program, gradients=True)
+        monkeypatch.undo()
+    assert found == results_of(cond, gradients=True)
+
+
+def test_a_thread_that_outlives_the_trace_keeps_nothing_patched():
+    before, leave = (torch.compile, dict(vars(torch.Tensor))), threading.Event()
+    with ng.trace():
+        started = threading.Event()
+        (thread := threading.Thread(target=lambda: (started.set(), leave.wait(60)))).start()
+        started.wait()
+    try:
+        assert (torch.compile, dict(vars(torch.Tensor))) == before
+        compilations = []
+        torch.compile(lambda x: -x, backend=lambda g, _: compilations.append(1) or g)(torch.ones(1))
+        assert compilations == [1]
+    finally:
+        leave.set()
+        thread.join()
 
 
 def test_a_fault_inside_cond_is_placed_at_the_call(marked):
@@ -196,7 +234,15 @@ def test_a_comment_or_a_message_changes_no_verdict():
     def worded():
         return (torch.zeros(2) * overflow(), "this is nan")[0]
 
-    assert [ng.explain(each).op for each in (plain, commented, worded)] == ["exp"] * 3
+    def after_a_long_string():
+        return (
+            """a
+        b"""
+            and torch.zeros(2) * overflow()
+        )  # nan
+
+    programs = plain, commented, worded, after_a_long_string
+    assert [ng.explain(each).op for each in programs] == ["exp"] * 4
 
 
 def test_a_comment_does_not_make_an_assertion_one_about_nan():

@@ -30,6 +30,9 @@ current_source = NAMES.find(
     "jax.extend.source_info_util:current", "jax._src.source_info_util:current", lost=_TRACING
 )
 
+_has_top_level = NAMES.find("jax._src.core:TracingContext.is_top_level") is not None
+TracingContext = NAMES.find("jax._src.core:TracingContext") if _has_top_level else None
+
 Literal = _in_core("Literal", _REPLAYING)
 jaxprs_in_params = _in_core("jaxprs_in_params", _REPLAYING)
 jaxpr_as_fun = _in_core("jaxpr_as_fun", _REPLAYING)
@@ -39,6 +42,11 @@ FRONT_ENDS = tuple(
     for name in ("numpy", "nn", "scipy")
 )
 """The folders of the functions that users call, as against the machinery behind them."""
+
+
+def needs_top_level(file: str) -> bool:
+    """Not ``jit``, which at the top level would run its function where no trace sees it."""
+    return file.endswith(("sharding_impls.py", "stateful_rng.py", "jax2tf.py"))
 
 
 def scan_counts(params: dict[str, Any], args: Any) -> tuple[int, int]:

@@ -228,10 +228,13 @@ def _by_hooking(saved: Any) -> Any:
     given = []
 
     def pack(tensor: Any) -> Any:
-        given.append(tensor.detach())
-        return given[0]
+        given.append(tensor)
+        return tensor
 
-    saved.register_hooks(pack, lambda tensor: tensor)
+    with contextlib.ExitStack() as stack:
+        for _ in mode_stack():  # Under any mode it fails half way for a number, and ruins the node.
+            stack.callback(push_mode, pop_mode())
+        saved.register_hooks(pack, lambda tensor: tensor)
     return given[0]
 
 
@@ -249,6 +252,8 @@ dispatch_higher_order = _find("torch._ops:HigherOrderOperator.dispatch", lost=_T
 
 
 class Mode(DispatchMode if isinstance(DispatchMode, type) else object):  # type: ignore[misc]
+    tracer: Any
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Nothing is compiled under it, and the wrapper is slow.
