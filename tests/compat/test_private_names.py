@@ -71,7 +71,7 @@ def test_a_name_that_is_really_gone(framework, removal):
         "untraced" if each == framework else "Inf" for each in ("jax", "torch")
     ]
     version = importlib.import_module(framework).__version__
-    assert result.stderr.count(f"{framework} {version} has no ") == 1
+    assert result.stderr.count(f"{framework} {version} has no ") == 2  # Once for each trace.
 
 
 @pytest.mark.filterwarnings("ignore")
