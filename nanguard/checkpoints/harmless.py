@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import importlib
 import os
 import re
@@ -61,6 +62,8 @@ _WEAK = [
 # Bells, backspaces and escapes are left out, because progress bars write them.
 _CONTROL = re.compile(rb"[\0-\x06\x0e-\x1a\x1c-\x1f\x7f]")
 _HOLE = re.compile(rb"\0{16,}|^\0+|\0+$")
+# The sample may end within a box-drawing character.
+_BAR = re.compile(rb"([-=_*#.+>\[\]\s]|\xe2[\x94-\x96][\x80-\xbf])+(\xe2.?)?")
 
 
 def is_harmless(name: str, file: IO[bytes]) -> bool:
@@ -90,20 +93,31 @@ def _later_samples(file: IO[bytes]) -> Iterator[bytes]:
 
 
 def _is_text(name: str, head: bytes, *others: bytes) -> bool:
+    is_named = names.sounds_harmless(name)
     if foreign.is_pointer(head):
-        return names.sounds_harmless(name)
+        return is_named
     if foreign.kind(head) is not None:
         return False
     # An array of one value repeats a few bytes, which may all be letters.
-    if len(head) > _FEW_BYTES and len(set(head)) <= _WIDEST_REPEAT and b"\n" not in head:
+    repeats = len(head) > _FEW_BYTES and len(set(head)) <= _WIDEST_REPEAT and b"\n" not in head
+    if repeats and not (is_named and _BAR.fullmatch(head)):
         return False
     samples = [head, *others]
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or _is_wide(head):
         samples = [each.replace(b"\0", b"") for each in (head[2:], *others)]
-    elif names.sounds_harmless(name) and head.strip(b"\0"):
+    elif is_named and head.strip(b"\0"):
         # A log has runs of zeros where a crash or a second writer left a gap.
         samples = [_HOLE.sub(b"", each) if b"\n" in head else each for each in samples]
+        samples = [_without_stray_zeros(each) for each in samples]
     return all(map(_reads_as_text, samples))
+
+
+def _without_stray_zeros(sample: bytes) -> bytes:
+    """Raw numbers have other control codes too, or if they are few, are at least not UTF-8."""
+    rest = sample.replace(b"\0", b"")
+    is_few = sample.count(0) <= max(len(sample) // 20, 2) and not _CONTROL.search(rest)
+    is_plain = len(rest) > SAMPLE // 8 or _decodes(rest, "utf-8")
+    return rest if is_few and is_plain and b"\n" in rest else sample
 
 
 def _is_wide(head: bytes) -> bool:
@@ -118,7 +132,22 @@ def _reads_as_text(sample: bytes) -> bool:
     if 0 in sample or len(_CONTROL.findall(sample)) > strays:
         return False
     not_utf8 = sample.decode(errors="replace").count("\N{REPLACEMENT CHARACTER}")
-    return 3 * not_utf8 <= len(sample) or 20 * len(sample.split()) >= len(sample) > _FEW_BYTES
+    if 3 * not_utf8 <= len(sample) or 20 * len(sample.split()) >= len(sample) > _FEW_BYTES:
+        return True
+    # Most pairs of bytes are characters in the wider encodings, so those need a line's end too.
+    encodings = ("gb2312", "gbk", "big5", "shift_jis") if b"\n" in sample else ("gb2312",)
+    is_possible = len(sample) > _FEW_BYTES // 4 and not _CONTROL.search(sample)
+    return is_possible and any(_decodes(sample, each) for each in encodings)
+
+
+def _decodes(sample: bytes, encoding: str) -> bool:
+    """A sample of a longer file may begin and end within a character."""
+    is_cut = len(sample) > SAMPLE // 2
+    for start in range(4 if is_cut else 1):
+        with contextlib.suppress(UnicodeDecodeError):
+            codecs.getincrementaldecoder(encoding)().decode(sample[start:], final=not is_cut)
+            return True
+    return False
 
 
 def _holds_nothing_else(name: str, head: bytes, file: IO[bytes]) -> bool:
