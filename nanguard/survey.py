@@ -18,7 +18,7 @@ from .protocol import Stats
 from .report import Report
 from .report.fitting import Fit, Losses
 from .report.series import Checkpoint, judge
-from .report.summary import MOST_NEARBY
+from .report.summary import MOST_NEARBY, is_float
 from .views import Shard, View
 
 if TYPE_CHECKING:
@@ -158,6 +158,8 @@ class Survey:
         bad, found = set(self._bad), series.checkpoints(listing)
         labels = [label for saved in found for label in saved.labels] + listing.harmless
         skipped = set(filter(self._matches, labels)) if self._matches else set()
+        read = {k: [self._tensors[name] for name in names_in[k]] for k in labels if k in values}
+        hollow = {k for k in read if completeness.is_hollow([*filter(is_float, read[k])])}
         lacking = completeness.lacking(found, listing, values, skipped)
         for saved, lacks in zip(found, lacking, strict=True):
             if kept := [label for label in saved.labels if label in names_in]:
@@ -166,9 +168,10 @@ class Survey:
                 whole = all(label in names_in or label in skipped for label in saved.labels)
                 figures = judge(names if whole else [], self._tensors, bad, self._unread)
                 checkpoint = Checkpoint(*saved[:5], *figures)
-                if checkpoint.verdict == "clean" and completeness.has_no_weights(saved, values):
+                is_clean = checkpoint.verdict == "clean"
+                if is_clean and completeness.has_no_weights(saved, values, hollow):
                     checkpoint = checkpoint._replace(verdict="empty")
-                elif checkpoint.verdict == "clean" and lacks:
+                elif is_clean and lacks:
                     checkpoint = checkpoint._replace(verdict="incomplete", lacks=tuple(lacks))
                 self._checkpoints.append(checkpoint)
 

@@ -12,6 +12,7 @@ import stat
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import IO
 
 from ..errors import printable
 from . import foreign, harmless, names
@@ -45,6 +46,8 @@ class Listing:
     unknown: dict[str, Path] = field(default_factory=dict)
     """Those of the problems that need not be weights at all."""
     harmless: list[str] = field(default_factory=list)
+    unfinished: set[str] = field(default_factory=set)
+    """Those of the harmless that are settings in JSON, and are empty or cut short."""
 
 
 def find(paths: Sequence[str | os.PathLike[str]], *, lenient: bool = False) -> Listing:
@@ -62,7 +65,8 @@ def find(paths: Sequence[str | os.PathLike[str]], *, lenient: bool = False) -> L
             if not lenient:
                 raise
             finder.problems[os.fspath(given)] = reason(error)
-    return Listing(list(finder.files.values()), finder.problems, finder.unknown, finder.harmless)
+    files = list(finder.files.values())
+    return Listing(files, finder.problems, finder.unknown, finder.harmless, finder.unfinished)
 
 
 class _Finder:
@@ -71,6 +75,7 @@ class _Finder:
         self.problems: dict[str, str] = {}
         self.unknown: dict[str, Path] = {}
         self.harmless: list[str] = []
+        self.unfinished: set[str] = set()
         self._root: Path | None = None
         self._hits = 0
         self._indexes: dict[Path, list[Path]] = {}
@@ -151,6 +156,8 @@ class _Finder:
                 file.seek(0)
                 if harmless.is_harmless(path.name, file):
                     self.harmless.append(label)
+                    if names.SETTINGS.search(path.name) and _is_unfinished(path, file):
+                        self.unfinished.add(label)
                     return
             problem = stores.reason(path.parent) or foreign.why_unknown(head)
         except OSError as error:
@@ -287,6 +294,17 @@ def _why_unopened(path: Path, error: OSError) -> str:
     return (
         "it is a link to a missing file" if is_broken else f"it could not be read: {reason(error)}"
     )
+
+
+def _is_unfinished(path: Path, file: IO[bytes]) -> bool:
+    """Judged by its ends, because the Trainer's state holds the whole log of a run."""
+    if path.suffix.lower() != ".json":
+        return False
+    file.seek(0)
+    start = file.read(HEAD).lstrip()
+    file.seek(max(file.seek(0, os.SEEK_END) - HEAD, 0))
+    closing = {b"{": b"}", b"[": b"]"}.get(start[:1], b"")
+    return not start or not file.read().rstrip(b" \t\r\n\0").endswith(closing)
 
 
 def _is_name(shard: object) -> bool:

@@ -17,6 +17,7 @@ WEIGHTS = re.compile(
     re.IGNORECASE,
 )
 INDEX = re.compile(r"\.index(\.\w+)?\.json$", re.IGNORECASE)
+SETTINGS = re.compile(r"(state|config|meta|args|params|token).*\.(json|ya?ml)$", re.IGNORECASE)
 
 STORES = {
     "manifest.ocdbt": "an Orbax checkpoint",

@@ -37,6 +37,10 @@ METRIC = re.compile(rf"(?:[-_][a-z]+\d?)*[-_=]?{_DECIMAL.pattern}")
 BESIDE_WEIGHTS = re.compile(
     r"(?!.*(model|weights|ckpt|checkpoint)).*(optim|rng|sched|args|scaler|random_state|sampler)"
 )
+BY_PRODUCT = re.compile(
+    r"(?!.*(model|weights|ckpt|checkpoint))"
+    r".*(?<![a-z])(eval|pred|prediction|sample|metric|result|logit|batch|input|output)s?(?![a-z\d])"
+)
 # Not any word, because a pipeline has folders such as text_encoder_2.
 _BARE_FOLDER = re.compile(r"(?:^|(?:model|save|saved|weights)[-_.]?)(\d{1,18})$")
 _SUFFIXES = re.compile(r"(\.[a-z][a-z0-9]*)+$")
@@ -55,7 +59,7 @@ class Saved(NamedTuple):
     """Its place in the run is known, unlike that of ``best.ckpt``."""
     labels: list[str]
     lacks_weights: bool
-    """It has only the files, such as the optimizer's, that the others keep beside their weights."""
+    """It has only files such as the optimizer's or samples, and others have weights."""
 
 
 class _Mark(NamedTuple):
@@ -122,10 +126,7 @@ def _runs(
         known = {m: [k for k in labels[m] if k not in unknown] or labels[m] for m in groups}
         newest = {mark: max(times.get(k, float("inf")) for k in known[mark]) for mark in groups}
         others = [mark for mark in groups if not (mark.is_numbered or mark.is_last)]
-        bare = {
-            mark: all(BESIDE_WEIGHTS.match(PurePath(k).name.lower()) for k in labels[mark])
-            for mark in groups
-        }
+        bare = {mark: not any(map(_may_be_weights, labels[mark])) for mark in groups}
         for mark in [*_in_order(ordered, newest), *others]:
             # The weights name a checkpoint better than the optimizer's state does.
             name = min(
@@ -136,6 +137,11 @@ def _runs(
             lacks = bare[mark] and not all(bare.values())
             yield Saved(*place, mark.step, mark.epoch, mark not in others, labels[mark], lacks)
     yield from inner
+
+
+def _may_be_weights(label: str) -> bool:
+    name = PurePath(label).name.lower()
+    return not (BESIDE_WEIGHTS.match(name) or BY_PRODUCT.match(name))
 
 
 def _mark(name: str, is_folder: bool) -> _Mark:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Container, Mapping, Sequence
+from pathlib import PurePath
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..protocol import Stats
@@ -30,7 +31,7 @@ class Checkpoint(NamedTuple):
     largest: float | None
     first_problem: str | None
     lacks: tuple[str, ...] = ()
-    """The files of an earlier step that it has nothing like."""
+    """The files of an earlier step that it has nothing like, and its own unfinished ones."""
 
 
 def judge(
@@ -84,7 +85,7 @@ def table(checkpoints: Sequence[Checkpoint]) -> Document:
     ]
     numeric = [place for place, column in enumerate(shown) if column in (1, 2, 4, 5, 6)]
     blocks: Document = [Table([headers[column] for column in shown], rows, numeric)]
-    if short := [(each.name, _lack(each.lacks)) for each in checkpoints if each.lacks]:
+    if short := [(each.name, _lack(each)) for each in checkpoints if each.lacks]:
         blocks.append(Fields(short, "Incomplete:", "warn"))
     runs = [list(run) for _, run in itertools.groupby(checkpoints, lambda each: each.run)]
     for run in runs:
@@ -96,9 +97,16 @@ def table(checkpoints: Sequence[Checkpoint]) -> Document:
     return blocks
 
 
-def _lack(files: Sequence[str]) -> str:
+def _lack(each: Checkpoint) -> str:
+    own = [file for file in each.lacks if PurePath(file).is_relative_to(each.name)]
+    earlier = [file for file in each.lacks if not PurePath(file).is_relative_to(each.name)]
+    kinds = ("it has no file like", earlier), ("it has only part, or nothing, of", own)
+    return "; ".join(f"{words} {_some(files)}" for words, files in kinds if files)
+
+
+def _some(files: Sequence[str]) -> str:
     more = f" and {len(files) - _MOST_LACKS:,} more" if len(files) > _MOST_LACKS else ""
-    return f"it has no file like {', '.join(files[:_MOST_LACKS])}{more}"
+    return ", ".join(files[:_MOST_LACKS]) + more
 
 
 def _cells(each: Checkpoint) -> list[str]:

@@ -138,7 +138,20 @@ WHOLE, RANKS = "model.pt optimizer.pt", "rank_0.pt rank_1.pt rank_2.pt"
         ("model_9.pt optim_9.pt model_10.pt", "model_9.pt", "optim_9.pt"),
         ("m_9.pdparams m_9.pdopt m_10.pdparams", "m_9.pdparams", "m_9.pdopt"),
         ("step1_rank0.pt step1_rank1.pt step2_rank0.pt", "step1_rank0.pt", "step1_rank1.pt"),
-        ("step_1.pt samples_step_2.pt samples_step_3.pt", "step_1.pt", "step_1.pt"),
+        (steps(WHOLE, WHOLE, *["model.pt"] * 3), "ckpt-2", "ckpt-2/optimizer.pt"),
+        (steps(WHOLE, *["model.pt"] * 9), "ckpt-1", "ckpt-1/optimizer.pt"),
+        (steps(*["model.pt"] * 3, WHOLE, "model.pt"), "ckpt-4", "ckpt-4/optimizer.pt"),
+        (steps(WHOLE + " ema.pt", WHOLE, WHOLE), "ckpt-1", "ckpt-1/ema.pt"),
+        (steps("a.pt logit_scale.pt", "a.pt"), "ckpt-1", "ckpt-1/logit_scale.pt"),
+        (steps("a.pt pred_head.pt", "a.pt", "a.pt"), "ckpt-1", "ckpt-1/pred_head.pt"),
+        (steps(*[WHOLE + " samples/0.pt"] * 2, WHOLE), "ckpt-2", "ckpt-2/samples/0.pt"),
+        ("test_D_step1.pt test_G_step1.pt test_G_step2.pt", "test_D_step1.pt", "test_D_step1.pt"),
+        (steps("model.pt", "other.pt"), "ckpt-1", "ckpt-1/model.pt"),
+        (steps(WHOLE, "model.pt optimizer.pt.tmp"), "ckpt-1", "ckpt-1/optimizer.pt"),
+        (steps(WHOLE, "model.pt ema.pt"), "ckpt-1", "ckpt-1/optimizer.pt"),
+        (steps("optimizer.pt", "model.pt"), None, "ckpt-1/optimizer.pt"),
+        (steps(WHOLE, WHOLE) + " final/model.pt", "ckpt-2", "ckpt-2/optimizer.pt"),
+        (steps(WHOLE, WHOLE) + " ckpt-3-best/model.pt", "ckpt-2", "ckpt-2/optimizer.pt"),
     ],
 )
 def test_a_checkpoint_that_lacks_a_file_is_not_the_last_clean_one(
@@ -155,15 +168,17 @@ def test_a_checkpoint_that_lacks_a_file_is_not_the_last_clean_one(
 @pytest.mark.parametrize(
     "files",
     [
-        steps(WHOLE, WHOLE) + " final/model.pt",
-        steps(WHOLE, WHOLE) + " ckpt-3-best/model.pt",
-        steps(WHOLE + " ema.pt", WHOLE, WHOLE),
+        steps("model.pt", "model.pt") + " final/model.pt",
+        "best_step1.pt m_step1.pt m_step2.pt",
+        "samples_step_1.pt step_2.pt",
+        steps("noise.pt", WHOLE, WHOLE),
+        steps("pytorch_model.bin", "model-00001-of-00001.safetensors"),
         steps(WHOLE, WHOLE + " ema.pt", WHOLE),
-        steps(*[WHOLE + " eval_predictions.pt samples/0.pt"] * 2, WHOLE),
+        steps(*[WHOLE, WHOLE + " eval_predictions.pt samples/0.pt"] * 2, WHOLE),
         steps("model.pt", "model.pt", WHOLE),
         steps("global_step1/a.pt b.pt", "global_step2/a.pt b.pt"),
         steps("model.bin", "model.bin", "model.safetensors"),
-        "model_1.pt optim_1.pt model_2.pt optim_2.pt model_final.pt",
+        "model_1.pt model_2.pt model_final.pt",
         "m_step1_loss=0.5.pt opt_step1.pt m_step2_loss=nan.pt opt_step2.pt",
     ],
 )
@@ -171,6 +186,62 @@ def test_what_runs_do_on_purpose_is_not_a_lack(tmp_path, capsys, files):
     write(tmp_path, files)
     data = scanned(capsys, ".")
     assert data["last_clean"] == data["checkpoints"][-1]["name"]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        "step_1.pt samples_step_2.pt samples_step_3.pt",
+        "step_1.pt final_predictions.pt",
+        "step_1/model.pt final_eval/predictions.npy",
+        "step_1/model.pt step_1/optimizer.pt step_300/batch.pt",
+    ],
+)
+def test_a_by_product_alone_is_not_a_checkpoint(tmp_path, capsys, files):
+    write(tmp_path, files)
+    first, *others = (data := scanned(capsys, "."))["checkpoints"]
+    assert {each["verdict"] for each in others} == {"empty"}
+    assert data["last_clean"] == first["name"]
+
+
+@pytest.mark.parametrize(
+    ("arrays", "verdict"),
+    [
+        ({"w": np.ones(0)}, "empty"),
+        ({"w": np.ones(0), "buffer": np.ones(1)}, "empty"),
+        ({"w": np.ones(0), "bias": np.ones(90), "gain": np.ones(90)}, "empty"),
+        ({}, "incomplete"),
+        ({"buffer": np.ones(1)}, "incomplete"),
+        ({"a": np.ones((5, 10)), "b": np.ones((5, 10)), "placeholder": np.ones(0)}, "clean"),
+        ({"w": np.ones((9, 10))}, "clean"),
+    ],
+)
+def test_every_rank_must_have_its_values(tmp_path, capsys, arrays, verdict):
+    for step in 1, 2:
+        (tmp_path / f"ckpt-{step}").mkdir()
+        for rank in 0, 1:
+            content = arrays if (step, rank) == (2, 1) else {"w": np.ones((10, 10))}
+            safetensors.numpy.save_file(content, f"ckpt-{step}/rank_{rank}.safetensors")
+    assert [each["verdict"] for each in scanned(capsys, ".")["checkpoints"]] == ["clean", verdict]
+
+
+def test_a_run_that_only_ever_saved_its_buffers_has_no_clean_checkpoint(capsys):
+    for step in 1, 2:
+        np.savez(f"step_{step}.npz", w=np.ones(0), buffer=np.ones(4))
+    assert scanned(capsys, ".")["last_clean"] is None
+
+
+@pytest.mark.parametrize("text", ["", '{"global_step": 2, "log_history": [{"loss": 0.'])
+@pytest.mark.parametrize(("step", "last_clean"), [(1, "ckpt-2"), (2, "ckpt-1")])
+def test_unfinished_settings_make_a_step_incomplete(tmp_path, capsys, text, step, last_clean):
+    write(tmp_path, steps(WHOLE, WHOLE))
+    for each in 1, 2:
+        (tmp_path / f"ckpt-{each}/trainer_state.json").write_text(text if each == step else "{}\n")
+    data, name = scanned(capsys, "."), f"ckpt-{step}/trainer_state.json"
+    assert data["checkpoints"][step - 1]["lacks"] == [name]
+    assert (data["last_clean"], data["ok"]) == (last_clean, True)
+    assert f"only part, or nothing, of {name}" in str(ng.Report.from_json(data))
+    assert scanned(capsys, ".", "--skip", "*.json")["last_clean"] == "ckpt-2"
 
 
 @pytest.mark.parametrize(("sizes", "last_clean"), [([199, 199], "ckpt-2"), ([100] * 3, "ckpt-1")])
@@ -191,17 +262,20 @@ def test_the_trainers_state_is_expected_unless_it_is_skipped(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("beside", "last_clean"),
+    ("beside", "emptied", "last_clean"),
     [
-        ("", "ckpt-1"),
-        ("optimizer.pt dataloader.pt", "ckpt-1"),
-        ("zero_pp_rank_0_mp_rank_00_optim_states.pt", "ckpt-2"),
+        ("", [2], "ckpt-1"),
+        ("optimizer.pt dataloader.pt", [2], "ckpt-1"),
+        ("optimizer.pt", [1, 2], None),
+        ("zero_pp_rank_0_mp_rank_00_optim_states.pt", [1, 2], "ckpt-2"),
+        ("zero_pp_rank_0_mp_rank_00_optim_states.pt", [2], "ckpt-1"),
     ],
 )
-def test_weights_with_no_values_are_no_weights(tmp_path, capsys, beside, last_clean):
+def test_weights_with_no_values_are_no_weights(tmp_path, capsys, beside, emptied, last_clean):
     write(tmp_path, steps(*[f"adapter_model.safetensors {beside}"] * 2))
     empty = {"lora_A": np.ones(0, np.float32), "lora_B": np.ones(0, np.float32)}
-    safetensors.numpy.save_file(empty, "ckpt-2/adapter_model.safetensors")
+    for step in emptied:
+        safetensors.numpy.save_file(empty, f"ckpt-{step}/adapter_model.safetensors")
     assert scanned(capsys, ".")["last_clean"] == last_clean
 
 
