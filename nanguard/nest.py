@@ -16,7 +16,7 @@ from .errors import UnreadableError, quoted
 from .frameworks import containers, foreign, objects, plugin
 from .frameworks.base import NO_ATTRIBUTES, Adapter, Attributes, Kind, Member, Node, Refusal, Role
 from .frameworks.base import join as join
-from .frameworks.search import Search, open_opaque
+from .frameworks.search import GradientSearch, Search, open_opaque
 from .views import View
 
 T = TypeVar("T")
@@ -165,18 +165,23 @@ def flatten(x: Any) -> tuple[list[Leaf], Rebuild]:
     return leaves, _flatten(x, "", leaves, {})
 
 
-def _flatten(value: Any, name: str, leaves: list[Leaf], ancestors: dict[int, Any]) -> Rebuild:
+def _flatten(
+    value: Any, name: str, leaves: list[Leaf], ancestors: dict[int, Any], role: Role = Role.PLAIN
+) -> Rebuild:
     kind = _classify(value, name, gradients=True)
     if kind is _PASSED_OVER:
         return lambda _: value
     if not isinstance(kind, Node):
-        leaves.append(Leaf(name, value, kind if isinstance(kind, Adapter) else None))
+        leaves.append(Leaf(name, value, kind if isinstance(kind, Adapter) else None, role))
         return next
     if id(value) in ancestors:
         raise ValueError(f"the nest contains itself at {quoted(name)}, so it cannot be copied")
     ancestors[id(value)] = value
     first, children = len(leaves), list(kind.children)
-    parts = [_flatten(child[1], join(name, child[0]), leaves, ancestors) for child in children]
+    parts = [
+        _flatten(child, join(name, key), leaves, ancestors, (own and own[0]) or role)
+        for key, child, *own in children
+    ]
     others: list[Member] = []
     if kind.attributes.members:
         search = Search(gradients=True)
@@ -290,27 +295,12 @@ def _of_framework(adapter: Adapter, value: Any, gradients: bool) -> object:
         return _PASSED_OVER if adapter.is_text(value) else adapter
     found = list(members)
     if gradients and adapter.kind(type(value)) is Kind.MODEL:
-        found += _unregistered_gradients(adapter, value)
+        found += GradientSearch(adapter, value).gradients()
     return Node(
         found,
         lambda new: {m.name: v for m, v in zip(found, new, strict=True)},
         NO_ATTRIBUTES if gradients else adapter.attributes(value),
     )
-
-
-def _unregistered_gradients(adapter: Adapter, model: Any) -> list[Member]:
-    """Those of the tensors that a model keeps in attributes, as in a plain list of layers."""
-    search = Search(gradients=True)
-    search.add("", adapter.attributes(model))
-    own = [m for m in search.found() if frameworks.adapter_for(type(m.value)) is adapter]
-    if not (learned := [m for m in own if adapter.gradient(m.value) is not None]):
-        return []
-    registered = {id(member.value) for member in adapter.members(model) or ()}
-    return [
-        Member(f"{name}.grad", adapter.gradient(tensor))
-        for name, tensor, _ in learned
-        if id(tensor) not in registered
-    ]
 
 
 def _open(value: Any, name: str) -> Node | Adapter | None:

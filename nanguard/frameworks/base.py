@@ -26,6 +26,8 @@ class Role(enum.Enum):
     """Kept by an object beside what it declares: no parameter, buffer, field or item."""
     SETTING = enum.auto()
     """Chosen, not computed: a static number, a literal in a graph or a metric's default."""
+    UNCLAIMED = enum.auto()
+    """The gradient of something that a model refers to, and that may be another model's."""
 
 
 class Kind(enum.Enum):
@@ -91,6 +93,8 @@ class Adapter(ABC):
 
     has_rows = True
     """``tensor[n]`` is a row of any of its tensors."""
+    parameter_class: Any = ()
+    """A model registers its instances, unless they are hidden from it."""
 
     @abstractmethod
     def owns(self, cls: type) -> bool:

@@ -9,13 +9,13 @@ import functools
 import itertools
 import numbers
 import types
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from . import adapter_for, awake, foreign, objects, plugin
-from .base import Adapter, Attributes, Deferred, Kind, Member, Refusal, Role, join
+from .base import Adapter, Attributes, Deferred, Kind, Member, Refusal, Role, gradient_members, join
 
 _SEQUENCES = (list, tuple, collections.deque, set, frozenset)
 _NO_TENSORS = (numbers.Number, np.generic, np.dtype, str, bytes, bytearray, enum.Enum)
@@ -128,7 +128,7 @@ class Search:
             return hidden
         own = [] if way is _Way.MACHINERY else objects.attributes(value)
         if objects.is_function(value):
-            return [*objects.captured(value), *own]
+            return () if self._gradients else [*objects.captured(value), *own]
         if way is _Way.OPEN and plugin.adapter_for(cls) is not None:
             return None
         return () if self._is_trainer(own) else own
@@ -173,9 +173,85 @@ class Search:
         )
 
 
+class GradientSearch(Search):
+    """Finds the gradients of what a model holds and does not register."""
+
+    def __init__(self, adapter: Adapter, model: Any) -> None:
+        super().__init__(gradients=True)
+        self._adapter, self._model = adapter, model
+
+    @functools.cached_property
+    def _registered(self) -> set[int]:
+        return _registered_in(self._adapter, self._model)
+
+    @functools.cached_property
+    def _selves(self) -> set[int]:
+        """The model and, if it only wraps another as ``torch.compile`` does, that one."""
+        modules = _modules(self._model)
+        chain = itertools.takewhile(
+            lambda each: (
+                self._registered and _registered_in(self._adapter, each) == self._registered
+            ),
+            modules[1:],
+        )
+        return set(map(id, [self._model, *chain]))
+
+    def gradients(self) -> Iterator[Member]:
+        adapter, attributes = self._adapter, self._adapter.attributes(self._model)
+        self.add("", attributes)
+        direct = {id(member.value) for member in attributes.members}
+        for name, tensor, _ in self.found():
+            if id(tensor) in self._registered:
+                continue
+            pair = [(name, tensor)]
+            if isinstance(tensor, adapter.parameter_class):
+                found, is_own = gradient_members(adapter, pair), False
+            else:
+                found = gradient_members(adapter, (), pair)
+                is_own = id(tensor) in direct or not adapter.is_parameter(tensor)
+            role = None if is_own else Role.UNCLAIMED
+            yield from (m._replace(role=role) for m in found if m.value is not None)
+
+    def _inside(self, value: Any, way: _Way) -> Iterable[Member] | None:
+        if _kind(value) is Kind.OPTIMIZER:
+            return ()
+        inside = super()._inside(value, way)
+        if not inside or isinstance(value, (dict, *_SEQUENCES)):
+            return inside
+        held = _models_in(value, inside)
+        return () if held and not held.isdisjoint(self._selves) else inside
+
+    def _taken(self, member: Member, is_data: bool) -> Iterator[Member]:
+        if adapter_for(type(member.value)) is self._adapter and self._is_learned(member.value):
+            yield member
+
+    def _is_learned(self, tensor: Any) -> bool:
+        adapter = self._adapter
+        is_learned = (
+            isinstance(tensor, adapter.parameter_class) or adapter.gradient(tensor) is not None
+        )
+        return is_learned and adapter.has_values(tensor)
+
+
 def open_opaque(value: Any) -> Iterable[Member] | None:
     answers = (each.open_opaque(value) for each in awake())
     return next((members for members in answers if members is not None), None)
+
+
+def _modules(model: Any) -> Sequence[Any]:
+    """Itself first."""
+    adapter = adapter_for(type(model))
+    return adapter.attributes(model).covered if adapter else ()
+
+
+def _models_in(value: Any, inside: Iterable[Member]) -> set[int]:
+    """The ids of those that it holds directly, or as submodules."""
+    held = [member.value for member in inside if _kind(member.value) is Kind.MODEL]
+    return set(map(id, [*held, *(_modules(value)[1:] if _kind(value) is Kind.MODEL else ())]))
+
+
+def _registered_in(adapter: Adapter, model: Any) -> set[int]:
+    return {id(m.value) for m in adapter.members(model) or () if not m.name.endswith(".grad")}
 
 
 def _kind(value: Any) -> Kind | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from .. import dispatch, frameworks, nest, shortcuts
@@ -85,7 +85,7 @@ def unscale_into_own(adapter: Adapter, pairs: Iterable[tuple[Any, Any]], scale: 
     return batch.run(batch.jobs)[1]
 
 
-def require_declared(leaves: Iterable[Leaf]) -> None:
+def require_declared(leaves: Sequence[Leaf]) -> None:
     """To scale a constant is as wrong as to leave a gradient, and an attribute may be either."""
     for leaf in leaves:
         if leaf.role is Role.ATTRIBUTE:
@@ -93,6 +93,21 @@ def require_declared(leaves: Iterable[Leaf]) -> None:
                 f"cannot tell whether to scale {quoted(leaf.name)}: it is an attribute of its "
                 "container, not a field or an item. Make it one, or pass only the tensors to scale"
             )
+    if unclaimed := [leaf for leaf in leaves if leaf.role is Role.UNCLAIMED]:
+        claimed = {_place(leaf) for leaf in leaves if leaf.role is not Role.UNCLAIMED}
+        for leaf in unclaimed:
+            if _place(leaf) not in claimed:
+                raise TypeError(
+                    f"cannot tell whether to scale {quoted(leaf.name)}: the model refers to its "
+                    "tensor without registering it, so another call may unscale it too. Register "
+                    "it, pass its owner in the same call, as in [model, other], or pass the "
+                    "optimizer"
+                )
+
+
+def _place(leaf: Leaf) -> Hashable:
+    """Paddle makes a new object each time that it is asked for a gradient."""
+    return (leaf.adapter and leaf.adapter.place(leaf.value)) or id(leaf.value)
 
 
 class _Batch:

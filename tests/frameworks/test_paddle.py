@@ -90,7 +90,9 @@ def test_a_layer_is_read_with_its_unregistered_tensors():
     optimizer = paddle.optimizer.Adam(parameters=model.parameters())
     model.max_norm, model.hidden = float("inf"), [hidden]
     (hidden(model(paddle.ones([1, 1, 2]))[0]).sum() * 8).backward()
-    assert not ng.unscale_(model, 8.0)
+    with pytest.raises(TypeError, match=r"whether to scale 'hidden\.0\.weight\.grad'"):
+        ng.unscale_(model, 8.0)
+    assert not ng.unscale_([model, hidden], 8.0)
     assert hidden.bias.grad.item() == 1
     optimizer.step()
     assert ng.all_finite([model, optimizer])

@@ -143,12 +143,61 @@ def test_unscale_reaches_the_gradient_of_every_tensor_once():
     learned = [*model.parameters(), *hidden.parameters(), prompt, model.gain]
     expected = torch.autograd.grad(loss, learned, retain_graph=True)
     (loss * 8).backward()
-    assert len(ng.unscale(model, 8.0)[0]) == len(learned)
-    assert not ng.unscale_(model, 8.0)
+    assert "0.hidden.0.bias.grad" in ng.unscale([model, hidden], 8.0)[0][0]
+    assert not ng.unscale_([model, hidden], 8.0)
     assert all(map(torch.equal, [each.grad for each in learned], expected))
     assert model[0].constant.tolist() == [3, 3]
     prompt.grad[0] = NAN
     assert list(ng.scan(model).bad) == ["0.prompt.grad"]
+
+
+def trained_pair(refer):
+    pair = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
+    vars(pair[0])["other"] = refer(pair)
+    (pair(torch.ones(2)).sum() * 4).backward()
+    return pair
+
+
+@pytest.mark.parametrize("wrap", [lambda layer: layer, nn.Sequential])
+@pytest.mark.parametrize(
+    "refer",
+    [
+        lambda pair: pair,
+        lambda pair: [pair],
+        lambda pair: pair.extra_repr,
+        lambda pair: pair[1].forward,
+        lambda pair: lambda: pair[1],
+        lambda pair: functools.partial(print, pair[1]),
+        lambda pair: torch.optim.SGD(pair.parameters()),
+        lambda pair: [nn.Linear(2, 2)],
+        lambda pair: types.SimpleNamespace(first=pair[0], second=pair[1]),
+    ],
+)
+def test_unscale_does_not_go_from_one_model_to_another(refer, wrap):
+    first, second = trained_pair(refer)
+    ng.unscale_(wrap(first), 4.0)
+    ng.unscale_(second, 4.0)
+    assert second.bias.grad.item() == 1
+
+
+@pytest.mark.parametrize(
+    "refer",
+    [
+        lambda pair: pair[1],
+        lambda pair: [pair[1]],
+        lambda pair: pair[1].bias,
+        lambda pair: list(pair[1].parameters()),
+        lambda pair: types.SimpleNamespace(critic=pair[1]),
+    ],
+)
+def test_a_gradient_that_may_be_another_models_is_refused_unless_the_call_has_it(refer):
+    first, second = trained_pair(refer)
+    for call in ng.unscale_, ng.unscale:
+        with pytest.raises(TypeError, match=r"whether to scale 'other.*grad'"):
+            call(first, 4.0)
+    assert second.bias.grad.item() == 4
+    ng.unscale_([first, second], 4.0)
+    assert second.bias.grad.item() == 1
 
 
 def test_main_grad_is_a_gradient():

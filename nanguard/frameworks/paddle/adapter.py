@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,8 @@ from . import compat
 
 
 class PaddleAdapter(Adapter):
+    parameter_class = compat.Parameter
+
     def owns(self, cls: type) -> bool:
         return issubclass(cls, (paddle.Tensor, paddle.nn.Layer, paddle.optimizer.Optimizer))
 
@@ -121,6 +123,12 @@ class PaddleAdapter(Adapter):
 
     def has_values(self, tensor: Any) -> bool:
         return bool(not tensor.is_dense() or compat.is_initialized(tensor))
+
+    def place(self, tensor: Any) -> Hashable | None:
+        try:
+            return _dense(_values(tensor))._replace(owner=None)
+        except UnreadableError:
+            return None
 
     def is_parameter(self, tensor: Any) -> bool:
         # A gradient is also a leaf whose stop_gradient is false, so only the class can tell.

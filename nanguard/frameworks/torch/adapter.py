@@ -34,6 +34,8 @@ _LABELS = (torch.dtype, torch.device)  # As in the state_dict of a quantized mod
 
 
 class TorchAdapter(Adapter):
+    parameter_class = torch.nn.Parameter
+
     def owns(self, cls: type) -> bool:
         return issubclass(cls, (torch.Tensor, torch.nn.Module, torch.optim.Optimizer, *_LABELS))
 
