@@ -16,8 +16,14 @@ _MAXIMUM_WORDS = {"max", "amax", "maximum", "best"}
 _MASK_WORDS = {"mask", "masks"}
 _BIAS_WORDS = {"bias", "biases"}
 _BOUND_WORDS = {"inf", "infinity", "bound", "bounds", "limit", "limits", "threshold"}
-_BOUND_WORDS |= {"low", "high", "lower", "upper"}
+_LOWER_WORDS, _UPPER_WORDS = {"lo", "low", "lower"}, {"hi", "high", "upper"}
 _CLAMP_WORDS = {"clip", "clamp", "min", "max", "value"}
+_CLAMPED_WORDS = {"clip", "clamp", "input", "output"}
+_FILL_WORDS = {"fill", "pad", "padding", "masked", "ignore", "sentinel", "floor", "zero"}
+_FILL_WORDS |= {"neg", "negative", "minus", "inf", "ninf", "neginf"}
+_SETTING_WORDS = _MINIMUM_WORDS | _MAXIMUM_WORDS | _BOUND_WORDS | _LOWER_WORDS | _UPPER_WORDS
+_SETTING_WORDS |= _FILL_WORDS | _MASK_WORDS | {"clip", "clamp", "cap", "cutoff", "ceiling"}
+_SETTING_WORDS |= {"timeout", "deadline", "patience", "budget", "tol", "tolerance"}
 
 
 def excuse(name: str, shape: tuple[int, ...], tally: Tally, role: Role) -> str | None:
@@ -27,7 +33,7 @@ def excuse(name: str, shape: tuple[int, ...], tally: Tally, role: Role) -> str |
     path = re.split(r"[./]", name)
     if role is Role.ATTRIBUTE:  # A list's items and a Flax variable's value go by its name.
         path = [part for part in path if not part.isdecimal() and part != "value"] or path
-    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", path[-1]).lower())
+    words = _words(path[-1])
     if role is Role.STORED:
         if path[0] == "callbacks" and len(path) > 1 and tally.numel == 1:
             return "Inf in a trainer's bookkeeping"
@@ -48,18 +54,32 @@ def excuse(name: str, shape: tuple[int, ...], tally: Tally, role: Role) -> str |
         return "a running minimum that is still at its starting Inf"
     if tally.neg_inf == tally.numel and _MAXIMUM_WORDS.intersection(words):
         return "a running maximum that is still at its starting -Inf"
+    # An observer's `max_val` or `running_max` that overflowed looks the same but for its name.
+    side = "min" if tally.neg_inf else "max"
+    if tally.numel == 1 and words[1:] == [side] and words[0] in _CLAMPED_WORDS:
+        return "a bound that is left open"
     if role is Role.SETTING:
         return "a setting or a starting value"
     return _excuse_attribute(words, shape, tally) if role is Role.ATTRIBUTE else None
+
+
+def names_a_setting(name: str) -> bool:
+    """For a number that may as well have been computed."""
+    return not _SETTING_WORDS.isdisjoint(_words(name))
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
 
 
 def _excuse_attribute(name: list[str], shape: tuple[int, ...], tally: Tally) -> str | None:
     """Models keep more kinds of constant in attributes than they register as buffers."""
     words = set(name)
     # Only the last word says what a thing is: `low_rank` is no bound, and nor is `clip_features`.
-    if _BOUND_WORDS.intersection(name[-1:]) or (
-        words & {"clip", "clamp"} and words <= _CLAMP_WORDS
-    ):
+    # A bare `low` may be a running minimum, which starts at the other end.
+    bounds = _BOUND_WORDS | (_LOWER_WORDS if len(name) == 1 or not tally.pos_inf else set())
+    bounds |= _UPPER_WORDS if len(name) == 1 or not tally.neg_inf else set()
+    if bounds.intersection(name[-1:]) or (words & {"clip", "clamp"} and words <= _CLAMP_WORDS):
         return "a bound that is left open"
     if words & _RESULT_WORDS or (tally.pos_inf and tally.neg_inf):
         return None
@@ -71,4 +91,5 @@ def _excuse_attribute(name: list[str], shape: tuple[int, ...], tally: Tally) -> 
         return "a running maximum, part of which is at its starting -Inf"
     if words & _MASK_WORDS or (len(shape) > 1 and words & {"alibi", *_BIAS_WORDS}):
         return "an additive mask: its only Inf is -Inf"
-    return "a mask's fill value: it holds only -Inf" if tally.neg_inf == tally.numel else None
+    is_fill = words & _FILL_WORDS and tally.neg_inf == tally.numel
+    return "a mask's fill value: it holds only -Inf" if is_fill else None

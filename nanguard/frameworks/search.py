@@ -88,7 +88,7 @@ class Search:
         while levels:
             prefix, members, inherited = levels[-1]
             for key, value, role in members:
-                if role is Role.SETTING and isinstance(value, numbers.Complex):
+                if role is not None and isinstance(value, numbers.Complex):
                     if not self._gradients:
                         yield Member(join(prefix, key), value, role)
                     continue

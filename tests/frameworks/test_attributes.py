@@ -117,6 +117,16 @@ def test_a_number_beside_the_fields_may_be_infinite_but_not_nan():
     assert list(ng.scan(batch).bad) == ["limit"]
 
 
+@pytest.mark.parametrize(
+    ("name", "is_setting"),
+    [("loss", False), ("kl", False), ("grad_norm", False), ("max_norm", True), ("timeout", True)],
+)
+def test_a_computed_number_beside_the_fields_is_no_setting(name, is_setting):
+    batch = Batch(np.ones(2))
+    setattr(batch, name, INF)
+    assert ng.scan(batch).ok == is_setting
+
+
 def test_an_attrs_class_is_like_a_dataclass():
     attrs = pytest.importorskip("attrs")
     cls = attrs.make_class("Gradients", ["w", "b"], slots=True, frozen=True)

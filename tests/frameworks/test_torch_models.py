@@ -113,6 +113,13 @@ def test_no_tensor_is_counted_twice():
         ("min_value", -INF, False),
         ("low_rank", [1, INF], False),
         ("clip_features", [1, -INF], False),
+        ("logits", [-INF, -INF], False),
+        ("hidden", [-INF, -INF], False),
+        ("log_prob", -INF, False),
+        ("features_high", [-INF, -INF], False),
+        ("action_high", [1, INF], True),
+        ("lo", [-INF, -INF], True),
+        ("log_zero", -INF, True),
     ],
 )
 def test_deliberate_inf_in_an_attribute(name, values, is_deliberate):
@@ -121,6 +128,28 @@ def test_deliberate_inf_in_an_attribute(name, values, is_deliberate):
         assert ng.scan(model).ok == is_deliberate
         assert not ng.scan(model, strict=True).ok
         assert not ng.all_finite(model)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "is_deliberate"),
+    [
+        ("input_min", -INF, True),
+        ("output_max", INF, True),
+        ("clip_max", INF, True),
+        ("input_max", [INF, INF], False),
+        ("input_max", NAN, False),
+        ("min_val", -INF, False),
+        ("max_val", INF, False),
+        ("running_max", INF, False),
+        ("input_amax", INF, False),
+    ],
+)
+def test_an_open_clamp_is_no_overflowed_observer(name, values, is_deliberate, tmp_path):
+    model = nn.Linear(2, 2)
+    model.register_buffer(name, torch.tensor(values))
+    torch.save(model.state_dict(), file := tmp_path / "model.pt")
+    assert ng.scan(model).ok == ng.scan(file).ok == is_deliberate
+    assert not ng.all_finite(model)
 
 
 def test_extra_state():
@@ -312,6 +341,8 @@ def test_the_state_of_a_metric():
     model["mean"].update(bad())
     model["high"].update(torch.tensor(INF))
     assert list(ng.scan(model).bad) == ["high.max_value", "all.value.1", "mean.mean_value"]
+    model["all"].update(torch.tensor([0, -INF]))
+    assert "all.value.2" in ng.scan(model).bad
     assert ng.scan(metrics.wrappers.MinMaxMetric(metrics.MeanMetric())).ok
 
 

@@ -32,7 +32,7 @@ def of_model(model: Any) -> Attributes:
             found += script.attributes(module, path)
             continue
         if isinstance(module, metric):
-            found += _unchanged_state(module, path)
+            found += _metric_state(module, path)
             own = objects.attributes(module, path, _OF_METRIC)
         else:
             own = objects.attributes(module, path, _OF_EVERY_MODULE)
@@ -98,10 +98,13 @@ def _extra_state(module: Any) -> list[Member]:
     return [Member("", module.get_extra_state())]
 
 
-def _unchanged_state(metric: Any, path: str) -> Iterator[Member]:
+def _metric_state(metric: Any, path: str) -> Iterator[Member]:
     own = vars(metric)
     for name, default in metrics.defaults_of(metric).items():
-        yield Member(join(path, name), Deferred(_as_setting, own.get(name), default))
+        if isinstance(state := own.get(name), list):  # It starts empty, so all of it is data.
+            yield Member(join(path, name), state, Role.PLAIN)
+        else:
+            yield Member(join(path, name), Deferred(_as_setting, state, default))
 
 
 def _as_setting(state: Any, default: Any) -> list[Member]:
