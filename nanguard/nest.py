@@ -13,7 +13,7 @@ import numpy as np
 
 from . import frameworks
 from .errors import UnreadableError, quoted
-from .frameworks import containers, foreign, objects, plugin
+from .frameworks import containers, foreign, objects, optax, plugin
 from .frameworks.base import NO_ATTRIBUTES, Adapter, Attributes, Kind, Member, Node, Refusal, Role
 from .frameworks.base import join as join
 from .frameworks.search import GradientSearch, Search, open_opaque
@@ -281,6 +281,8 @@ def _classify(value: Any, name: str, gradients: bool) -> object:
     if not isinstance(kind, Node):
         return kind
     if not gradients:
+        if optax.is_state(value):
+            return kind._replace(children=optax.marked(kind.children))
         return kind._replace(children=decoded(value).items()) if isinstance(value, dict) else kind
     if kind.is_data:
         return kind

@@ -74,6 +74,37 @@ def test_a_train_state():
     assert list(ng.scan(train_state(jnp.array([0, -INF]), tx)).bad) == ["params.w"]
 
 
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.chain(optax.adam(0.1), optax.contrib.reduce_on_plateau()),
+        optax.lbfgs(),
+        optax.chain(optax.sgd(1.0), optax.scale_by_backtracking_linesearch(5)),
+    ],
+)
+def test_optax_starts_some_of_its_state_at_inf(tx):
+    optimizer = nnx.Optimizer(linear(), tx, wrt=nnx.Param)
+    for state in optimizer, nnx.state(optimizer), train_state(jnp.ones(2), tx):
+        assert (ng.scan(state).ok, ng.all_finite(state)) == (True, False)
+        assert not jax.jit(ng.all_finite)(state)
+        assert not ng.scan(jax.tree.map(lambda x: x + INF, state)).ok
+
+
+def test_a_line_search_that_met_an_infinite_loss():
+    *_, search = optax.lbfgs().init(jnp.ones(2))
+    search = search._replace(info=search.info._replace(num_linesearch_steps=jnp.array(1)))
+    assert list(ng.scan(search).bad) == ["value"]
+
+
+def test_the_state_of_a_flax_layer_is_judged_as_the_layer_is():
+    layer, mask = linear(), jnp.array([0, -INF])
+    layer.mask, layer.gate, layer.var = nnx.Variable(mask), nnx.Param(mask), nnx.BatchStat(mask)
+    optimizer = nnx.Optimizer(layer, optax.adam(0.1), wrt=nnx.Param)
+    assert sorted(ng.scan(nnx.state(layer)).bad) == ["gate.value", "var.value"]
+    optimizer.opt_state[0].mu["bias"][...] = mask
+    assert len(ng.scan(optimizer).bad) == len(ng.scan(nnx.state(optimizer)).bad) == 1
+
+
 @pytest.mark.parametrize("good_steps", [0, 2])
 def test_a_guard_skips_the_step_of_a_train_state(good_steps):
     @ng.Guard(on_nonfinite="skip", replay=False)

@@ -61,8 +61,10 @@ def _name(key: Any, child: Any, fields: dict[str, Any]) -> Any:
 def _role(holder: Any, name: Any, child: Any, is_state: bool) -> Role | None:
     """A model or a training state holds masks and running minima beside its weights."""
     nnx, equinox = sys.modules.get("flax.nnx"), sys.modules.get("equinox")
-    if nnx and isinstance(holder, (nnx.Param, nnx.OptState)):
+    if nnx and isinstance(holder, (nnx.Param, nnx.Optimizer)):
         return Role.PLAIN
+    if nnx and isinstance(holder, nnx.Variable):
+        return None if isinstance(holder, nnx.OptState) else Role.ATTRIBUTE
     if nnx and isinstance(holder, nnx.Module):
         return Role.SETTING if _is_number(child) else Role.ATTRIBUTE
     if equinox and isinstance(holder, equinox.Module):
