@@ -30,6 +30,10 @@ def excuse(name: str, shape: tuple[int, ...], tally: Tally, role: Role) -> str |
     """Why the Inf in this tensor is taken to be deliberate, if it is."""
     if role is Role.PLAIN or tally.nan or not (tally.pos_inf or tally.neg_inf):
         return None
+    if role in (Role.MASKED, Role.HOOKED):
+        if tally.finite and not tally.pos_inf:
+            return "masked values: its only Inf is -Inf"
+        role = Role.ATTRIBUTE
     path = re.split(r"[./]", name)
     if role is Role.ATTRIBUTE:  # A list's items and a Flax variable's value go by its name.
         path = [part for part in path if not part.isdecimal() and part != "value"] or path

@@ -26,6 +26,10 @@ class Role(enum.Enum):
     """Kept by an object beside what it declares: no parameter, buffer, field or item."""
     SETTING = enum.auto()
     """Chosen, not computed: a static number, a literal in a graph or a metric's default."""
+    MASKED = enum.auto()
+    """An attribute in which -Inf shuts a choice out, whatever its name."""
+    HOOKED = enum.auto()
+    """Kept by a hook. It is as ``MASKED``, since hooks steer and record attention and logits."""
     UNCLAIMED = enum.auto()
     """The gradient of something that a model refers to, and that may be another model's."""
 

@@ -6,10 +6,10 @@ import contextlib
 import dataclasses
 import functools
 import types
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
-from .base import Member, join
+from .base import Member, Role, join
 
 ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes, type))
 """The commonest classes of attributes, none of which holds a tensor."""
@@ -46,6 +46,17 @@ def attributes(obj: Any, prefix: str = "", without: Container[str] = ()) -> list
         for name, value in variables(obj).items()
         if name not in without and type(value) not in ATOMS
     ]
+
+
+def hook_names(layer: Any) -> list[str]:
+    """Of the dicts in which torch's and Paddle's layers keep their forward hooks."""
+    return [name for name in variables(layer) if "forward" in name and name.endswith("_hooks")]
+
+
+def hooks(layer: Any, prefix: str, names: Iterable[str]) -> list[Member]:
+    own = vars(layer)
+    found = [hook for name in names if own.get(name) for hook in own[name].values()]
+    return [Member(join(prefix, f"hooks.{n}"), hook, Role.HOOKED) for n, hook in enumerate(found)]
 
 
 def public(obj: Any) -> list[Member]:

@@ -39,6 +39,9 @@ _MACHINERY = tuple(
 )
 """Their objects hold placeholders, scratch space or the rest of the program, and no state."""
 
+_HOOKING_LIBRARIES = (*_MACHINERY, "torch.nn.parallel.", "accelerate.", "deepspeed.")
+_HOOKING_LIBRARIES += ("lightning.", "pytorch_lightning.")
+
 
 class _Way(enum.Enum):
     """How to treat the instances of a class."""
@@ -46,6 +49,7 @@ class _Way(enum.Enum):
     IGNORE = enum.auto()
     TAKE = enum.auto()
     OPEN = enum.auto()
+    CATEGORICAL = enum.auto()
     MACHINERY = enum.auto()
     DATA_SOURCE = enum.auto()
 
@@ -93,6 +97,8 @@ class Search:
                         yield Member(join(prefix, key), value, role)
                     continue
                 way = _way(type(value))
+                if role is Role.HOOKED and self._gradients:
+                    continue
                 if way is _Way.IGNORE or way is _Way.DATA_SOURCE or id(value) in self.met:
                     continue
                 if holder.attributes.of_optimizer and _kind(value) is Kind.MODEL:
@@ -100,6 +106,10 @@ class Search:
                 self.met[id(value)] = value
                 name, role = join(prefix, key), role or inherited
                 if (inside := self._inside(value, way)) is not None:
+                    if role is Role.HOOKED:
+                        inside = self._of_hook(value, list(inside))
+                    elif way is _Way.CATEGORICAL:
+                        role = Role.MASKED
                     levels.append((name, iter(inside), role))
                     break
                 yield from self._taken(Member(name, value, role), holder.is_data)
@@ -132,6 +142,19 @@ class Search:
         if way is _Way.OPEN and plugin.adapter_for(cls) is not None:
             return None
         return () if self._is_trainer(own) else own
+
+    def _of_hook(self, value: Any, inside: list[Member]) -> list[Member]:
+        """Whatever has put a hook on a model tends to hold the rest of the program too."""
+        if objects.is_function(value):
+            function = value.func if isinstance(value, functools.partial) else value
+            package = f"{getattr(function, '__module__', '')}."
+            return [] if package.startswith(_HOOKING_LIBRARIES) else inside
+        if _kind(value) is Kind.OPTIMIZER:
+            return []
+        if self.met.keys().isdisjoint(_models_in(value, inside)):
+            return inside
+        own = () if _kind(value) is Kind.MODEL else inside
+        return [member for member in own if _way(type(member.value)) is _Way.TAKE]
 
     def _taken(self, member: Member, is_data: bool) -> Iterator[Member]:
         name, tensor, _ = member
@@ -287,6 +310,8 @@ def _choose_way(cls: type) -> _Way:
         return _Way.IGNORE
     if issubclass(cls, (Refusal, array.array, memoryview)) or foreign.ADAPTER.owns(cls):
         return _Way.TAKE
+    if any(base.__name__ == "Categorical" for base in cls.__mro__):
+        return _Way.CATEGORICAL
     is_machinery = any(f"{base.__module__}.".startswith(_MACHINERY) for base in cls.__mro__)
     return _Way.MACHINERY if is_machinery else _Way.OPEN
 

@@ -100,3 +100,6 @@ def test_a_layer_is_read_with_its_unregistered_tensors():
     assert "learning_rate" in rate
     model.cache = {"keys": [paddle.to_tensor([float("nan")])]}
     assert list(ng.scan(model).bad) == ["cache.keys.0"]
+    shift = paddle.to_tensor([float("nan")])
+    hidden.register_forward_post_hook(lambda layer, args, output: output + shift)
+    assert list(ng.scan(hidden).bad) == ["hooks.0.shift"]

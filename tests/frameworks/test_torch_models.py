@@ -2,12 +2,14 @@
 
 import functools
 import io
+import operator
 import types
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import nanguard as ng
 from support import INF, NAN
@@ -163,6 +165,79 @@ def test_extra_state():
     assert "IndexError" in ng.scan(Layer()).unread["_extra_state"]
 
 
+class Steering:
+    def __init__(self, vector, **others):
+        vars(self).update(others, vector=vector)
+
+    def __call__(self, module, args, output):
+        return output + self.vector
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: lambda module, args, output: output + x,
+        lambda x: functools.partial(print, file=x),
+        lambda x: Steering(x),
+        lambda x: Steering(x).__call__,
+    ],
+)
+def test_what_a_hook_keeps_is_read(make):
+    model = holding()
+    model[0].register_forward_hook(make(x := bad()))
+    (name,) = ng.scan(model).bad
+    assert name.startswith("0.hooks.0.")
+    x[1] = -INF
+    assert (ng.scan(model).ok, ng.all_finite(model)) == (True, False)
+
+
+def test_a_hook_does_not_lead_to_the_rest_of_the_program():
+    whole = nn.Sequential(layer := nn.Linear(2, 2), other := spoiled_layer())
+    layers, optimizer = list(whole), torch.optim.SGD(whole.parameters())
+    optimizer.slow = bad()
+    layer.register_forward_pre_hook(lambda *_: (whole, layers, optimizer) and None)
+    layer.register_forward_hook(Steering(torch.ones(2), layer=layer, other=other))
+    assert list(ng.scan(layer)) == ["weight", "bias", "hooks.1.vector"]
+
+
+def test_an_exported_program_is_read():
+    def exported(spoil=None):
+        return holding(net=torch.export.export(Net(spoil), (torch.ones(1, 1, 2, 2),)))
+
+    assert ng.scan(exported()).ok
+    assert list(ng.scan(exported(lambda m: m.fc.bias)).bad) == ["0.net.fc.bias"]
+    assert len(ng.scan(exported(lambda m: m.offset)).bad) == 1
+
+
+@pytest.mark.parametrize("kind", ["Categorical", "OneHotCategorical"])
+@pytest.mark.parametrize(("first", "is_ok"), [(0.3, True), (NAN, False), (-INF, False)])
+def test_a_distribution_may_have_masked_logits(kind, first, is_ok):
+    logits = torch.tensor([[first, -INF, -INF], [1, 2, -INF]])
+    policy = getattr(torch.distributions, kind)(logits=logits, validate_args=False)
+    assert ng.scan(holding(policy=policy)).ok == is_ok
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [nn.utils.weight_norm, nn.utils.spectral_norm, lambda m: prune.identity(m, "weight")],
+)
+def test_a_weight_that_a_hook_makes_is_good_once_its_parameters_are(wrap):
+    model = wrap(nn.Linear(2, 2))
+    good = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    for parameter in model.parameters():
+        parameter.data.fill_(NAN)
+    model(torch.ones(2))
+    assert not ng.all_finite(model)
+    model.load_state_dict(good)
+    assert ng.all_finite(model)
+
+
+def test_a_bad_weight_that_comes_of_finite_parameters():
+    layer = nn.Linear(2, 2)
+    nn.init.zeros_(layer.weight)
+    assert list(ng.scan(nn.utils.weight_norm(layer)).bad) == ["weight"]
+
+
 def test_unscale_reaches_the_gradient_of_every_tensor_once():
     hidden, prompt = nn.Linear(2, 1), torch.ones(2, requires_grad=True)
     model = holding(hidden=[hidden], prompt=prompt, constant=torch.full((2,), 3.0))
@@ -306,6 +381,29 @@ def test_torchscript_and_export(convert):
         model = convert(Net(spoil).eval())
         assert not ng.all_finite(model)
         assert len(ng.scan(model).bad) == 1
+
+
+class Alibi(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.upper = nn.Linear(2, 2), torch.tensor([1, INF])
+        self.alibi = torch.tensor([[0.5, -INF, -INF], [1, 2, -INF]])
+
+    def forward(self, x):
+        return torch.minimum((self.fc(x) + self.alibi[:, : x.size(-1)]).softmax(-1), self.upper)
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [traced, lambda m: reloaded(frozen(m)), lambda m: reloaded(jit().freeze(traced(m)))],
+)
+def test_a_nameless_constant_is_judged_by_its_use(convert):
+    report = ng.scan(convert(Alibi().eval()))
+    assert (report.ok, len(report.notes)) == (True, 2)
+    for name, value in ("fc.weight", -INF), ("fc.bias", -INF), ("alibi", INF), ("upper", NAN):
+        model = Alibi().eval()
+        operator.attrgetter(name)(model).data.view(-1)[0] = value
+        assert len(ng.scan(convert(model)).bad) == 1, name
 
 
 def test_a_frozen_weight_keeps_its_name():

@@ -113,6 +113,8 @@ class PaddleAdapter(Adapter):
                 for path, layer in layers
                 for m in objects.attributes(layer, path, compat.REGISTRIES)
             ]
+            names = objects.hook_names(obj)
+            own += [m for path, layer in layers for m in objects.hooks(layer, path, names)]
             return Attributes(own, [layer for _, layer in layers])
         parameters = [parameter for _, parameter in optimizer_parameters(obj)]
         own = objects.attributes(obj, "", compat.PARAMETER_LISTS)

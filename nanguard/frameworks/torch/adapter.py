@@ -27,7 +27,7 @@ from ..base import (
     model_members,
 )
 from ..private import Missing
-from . import attributes, compat, memory, quantized, script
+from . import attributes, compat, memory, quantized
 
 _DTYPES = {fmt: dtype for dtype, fmt in memory.FORMAT_OF.items()}
 _LABELS = (torch.dtype, torch.device)  # As in the state_dict of a quantized model.
@@ -164,7 +164,7 @@ class TorchAdapter(Adapter):
         return Reader(memory.plain, _exchange(), writable=cls is torch.Tensor)
 
     def open_opaque(self, obj: Any) -> Iterable[Member] | None:
-        return script.open_opaque(obj)
+        return attributes.open_opaque(obj)
 
     def rank(self) -> int | None:
         distributed = torch.distributed

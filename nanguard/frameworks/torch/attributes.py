@@ -7,6 +7,8 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from .. import objects
 from ..base import NO_ATTRIBUTES, Attributes, Deferred, Member, Role, join
@@ -14,6 +16,8 @@ from ..lightning import compat as metrics
 from . import compat, memory, quantized, script
 
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
+_HOOKS = objects.hook_names(torch.nn.Module())
+_NORMS = (WeightNorm, SpectralNorm)
 _OF_SCRIPT = _OF_EVERY_MODULE | compat.OF_SCRIPT
 _OF_METRIC = _OF_EVERY_MODULE | metrics.NOT_STATE
 
@@ -24,6 +28,7 @@ def of_model(model: Any) -> Attributes:
     fsdp = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())
     found: list[Member] = []
     extra: list[Member] = []
+    hooked: list[Member] = []
     for path, module in modules:
         if isinstance(module, fsdp):  # It keeps the flat parameter, of which the others are views.
             continue
@@ -38,10 +43,13 @@ def of_model(model: Any) -> Attributes:
             own = objects.attributes(module, path, _OF_EVERY_MODULE)
         if own and quantized.packs_weights(module):  # These are among the model's members.
             own = [member for member in own if type(member.value) is not script.OBJECT]
+        if hooks := objects.hooks(module, path, _HOOKS):
+            hooked += hooks
+            own = _without_stale(module, path, own, [member.value for member in hooks])
         found += own
         if type(module).get_extra_state is not torch.nn.Module.get_extra_state:
             extra.append(Member(join(path, "_extra_state"), Deferred(_extra_state, module)))
-    return Attributes(found + extra, [module for _, module in modules])
+    return Attributes(found + extra + hooked, [module for _, module in modules])
 
 
 def of_optimizer(optimizer: Any) -> Attributes:
@@ -92,6 +100,42 @@ def place(tensor: Any) -> Hashable | None:
     except (RuntimeError, ValueError):  # It is sparse, nested, opaque or lazy.
         return None
     return (address, *layout) if address else None
+
+
+def open_opaque(obj: Any) -> list[Member] | None:
+    if not issubclass(type(obj), getattr(sys.modules.get("torch.export"), "ExportedProgram", ())):
+        return script.open_opaque(obj)
+    return [
+        *(Member(name, each, Role.PLAIN) for name, each in obj.named_parameters()),
+        *(Member(name, each, Role.BUFFER) for name, each in obj.named_buffers()),
+        *(Member(name, each) for name, each in obj.constants.items()),
+    ]
+
+
+def _without_stale(module: Any, path: str, own: list[Member], hooks: list[Any]) -> list[Member]:
+    """Weight norm, spectral norm and pruning make a weight anew before each forward pass."""
+    norms = {join(path, hook.name): hook for hook in hooks if type(hook) in _NORMS}
+    pruned = {
+        join(path, name.removesuffix("_mask"))
+        for name in compat.buffers_of(module)
+        if name.removesuffix("_mask") + "_orig" in compat.parameters_of(module)
+    }
+    return [
+        Member(m.name, Deferred(_next_weight, module, norms[m.name], m.value))
+        if m.name in norms
+        else m
+        for m in own
+        if m.name not in pruned
+    ]
+
+
+def _next_weight(module: Any, norm: Any, weight: Any) -> list[Member]:
+    """Finite parameters can give a bad weight, as when a row's norm is 0."""
+    if has_values(weight) and not weight.detach().isfinite().all():
+        options = {"do_power_iteration": False} if type(norm) is SpectralNorm else {}
+        with torch.no_grad():
+            weight = norm.compute_weight(module, **options)
+    return [Member("", weight)]
 
 
 def _extra_state(module: Any) -> list[Member]:

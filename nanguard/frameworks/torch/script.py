@@ -19,6 +19,13 @@ _SCALAR_TYPES = frozenset(
     f"{name}Type" for name in ("Int", "Float", "Bool", "None", "String", "DeviceObj", "Function")
 )
 
+_LAYOUT_OPS = {"slice", "select", "narrow", "index", "unsqueeze", "squeeze", "expand", "expand_as"}
+_LAYOUT_OPS |= {"view", "reshape", "repeat", "transpose", "permute", "contiguous", "clone"}
+_LAYOUT_OPS |= {"to", "type_as", "detach"}
+_BOUND_OPS = {"min", "max", "minimum", "maximum", "fmin", "fmax", "lt", "le", "gt", "ge", "eq"}
+_BOUND_OPS |= {"clamp", "clamp_min", "clamp_max", "clip"}
+_MASK_OPS = {"add", "baddbmm", "scaled_dot_product_attention", "CallMethod"}
+
 
 def attributes(module: Any, prefix: str) -> list[Member]:
     """Its parameters and buffers too, which the search knows already."""
@@ -79,7 +86,25 @@ def _constants(function: Any) -> Iterator[Member]:
         if label.startswith("self."):
             yield Member(label.removeprefix("self."), value)
         else:
-            is_literal = isinstance(value, torch.Tensor) and not value.ndim
-            yield Member(f"constants.{label}", value, Role.SETTING if is_literal else None)
+            role = _role(output, value) if isinstance(value, torch.Tensor) else None
+            yield Member(f"constants.{label}", value, role)
     for node in graph.findAllNodes("prim::ConstantMKLDNNTensor"):
         yield Member(f"constants.{node.output().debugName()}", node.t("value"))
+
+
+def _role(output: Any, tensor: Any) -> Role | None:
+    """A constant has no name to go by, but the graph says what it is for."""
+    uses = set(_uses(output))
+    if not tensor.ndim or (uses and uses <= _BOUND_OPS):
+        return Role.SETTING
+    # With one axis, what is added is a layer's bias.
+    return Role.MASKED if sum(n > 1 for n in tensor.shape) > 1 and uses <= _MASK_OPS else None
+
+
+def _uses(output: Any) -> Iterator[str]:
+    for use in output.uses():
+        op = use.user.kind().partition("::")[2].removesuffix("_")
+        if op in _LAYOUT_OPS:
+            yield from _uses(use.user.output()) if use.offset == 0 else ()
+        elif op != "size":
+            yield op
