@@ -472,6 +472,17 @@ def test_a_language_model_has_nothing_but_what_it_registers(family):
     assert ng.all_finite(model)
 
 
+@pytest.mark.parametrize("family", ["mamba", "xlstm"])
+def test_a_cache_of_a_models_own_class(family):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 128, "num_hidden_layers": 1, "num_heads": 2, "vocab_size": 16}
+    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, **sizes))
+    tokens = torch.ones(1, 2, dtype=torch.long)
+    assert ng.scan(model.eval()(tokens, use_cache=True)).ok
+    model.get_input_embeddings().weight.data.fill_(NAN)
+    assert not ng.all_finite(model(tokens, use_cache=True).cache_params)
+
+
 def test_a_lightning_module_does_not_lead_to_its_trainer():
     lightning = pytest.importorskip("lightning")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -15,7 +16,7 @@ from ..base import Adapter, Attributes, Destination, Kind, Member
 
 class TransformersAdapter(Adapter):
     def owns(self, cls: type) -> bool:
-        return any(base.__module__ == "transformers.cache_utils" for base in cls.__mro__)
+        return any(map(_is_cache, cls.__mro__))
 
     def members(self, obj: Any) -> Iterable[Member]:
         holders = (sys.modules["torch"].Tensor, list, tuple, dict)
@@ -36,6 +37,14 @@ class TransformersAdapter(Adapter):
 
     def allocate(self, tensor: Any, fmt: Format) -> Destination:
         raise UnreadableError("it is a cache, not a tensor")
+
+
+def _is_cache(cls: type) -> bool:
+    """Some models, such as Mamba, define one that has no base class."""
+    is_a_models = cls.__module__.startswith(("transformers.models.", "transformers_modules."))
+    if is_a_models and not dataclasses.is_dataclass(cls):
+        return cls.__name__.endswith("Cache")
+    return cls.__module__ == "transformers.cache_utils"
 
 
 ADAPTER = TransformersAdapter()
