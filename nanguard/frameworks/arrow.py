@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from ..protocol import Buffer
 from ..views import View
 from .base import Kind, Member
-from .foreign import ForeignAdapter, converted
+from .foreign import ForeignAdapter, converted, ragged
 
 
 class ArrowAdapter(ForeignAdapter):
@@ -33,9 +35,12 @@ class ArrowAdapter(ForeignAdapter):
         column = _decoded(obj)
         if pa.types.is_struct(column.type):
             return map(Member, (field.name for field in column.type), column.flatten())
-        if pa.types.is_nested(column.type) and not _is_text(column.type):
+        if not pa.types.is_nested(column.type) or _is_text(column.type):
+            return None
+        if not _is_list(column.type):
             return [Member("", np.asarray(column))]
-        return None
+        items = _items(column)
+        return [Member("", items)] if pa.types.is_nested(items.type) else None
 
     def is_text(self, tensor: Any) -> bool:
         return not _is_table(tensor) and _is_text(tensor.type)
@@ -44,10 +49,26 @@ class ArrowAdapter(ForeignAdapter):
         if _is_table(tensor):
             return converted(tensor)
         column = _decoded(tensor)
-        is_flags = pa.types.is_boolean(column.type)
-        if pa.types.is_decimal(column.type) or (is_flags and column.null_count):
-            column = column.cast(pa.float64(), safe=False)
-        return converted(column)
+        if not _is_list(column.type):
+            return _numbers(column)
+        return ragged(_numbers(_items(column)), pc.list_value_length(column).fill_null(0))
+
+
+def _numbers(column: Any) -> Buffer:
+    is_flags = pa.types.is_boolean(column.type)
+    if pa.types.is_decimal(column.type) or (is_flags and column.null_count):
+        column = column.cast(pa.float64(), safe=False)
+    return converted(column)
+
+
+def _is_list(dtype: Any) -> bool:
+    tests = (pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list)
+    return any(test(dtype) for test in tests)
+
+
+def _items(column: Any) -> Any:
+    """Those of all its rows. A row that is missing has none."""
+    return _decoded(pc.list_flatten(column))
 
 
 def _is_table(obj: Any) -> bool:
@@ -67,6 +88,8 @@ def _is_text(dtype: Any) -> bool:
 
 
 def _decoded(column: Any) -> Any:
+    if pa.types.is_map(column.type):
+        return column.cast(pa.list_(pa.struct([column.type.key_field, column.type.item_field])))
     if isinstance(column.type, pa.BaseExtensionType):
         return _decoded(column.cast(column.type.storage_type))
     return column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,8 @@ import numpy as np
 from .. import dispatch, registry
 from ..errors import UnreadableError
 from ..formats import Format
-from ..protocol import Buffer
-from ..views import Composite, View
+from ..protocol import Buffer, Index
+from ..views import Composite, Piece, View
 from . import cuda_interface, dlpack
 from .base import Adapter, Destination, has_backend, via_host
 
@@ -86,6 +87,21 @@ def converted(tensor: Any) -> Buffer:
     except Exception as error:
         raise UnreadableError(f"it could not be made into an array: {error}") from error
     return Buffer.from_array(array)._replace(writable=False)
+
+
+def ragged(values: Buffer, lengths: Any) -> View:
+    """Rows that lie one after another, as one tensor that is as wide as the longest."""
+    lengths = np.asarray(lengths, np.int64)
+    ends = np.cumsum(lengths)
+
+    def locate(position: int) -> tuple[Index, int]:
+        row = int(np.searchsorted(ends, position, side="right"))
+        return (row, position - int(ends[row] - lengths[row])), position
+
+    shape = (len(lengths), int(lengths.max(initial=0)))
+    if values.numel == math.prod(shape):
+        return Buffer.from_array(values.as_array().reshape(shape))._replace(writable=False)
+    return Composite(values.format.name, shape, "cpu", lambda: [Piece(values, locate)])
 
 
 def _copy_to_host(tensor: Any, device: str) -> Buffer:

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from ..protocol import Buffer
 from ..views import View
 from .base import Kind, Member
-from .foreign import ForeignAdapter, converted
+from .foreign import ForeignAdapter, converted, ragged
 
 
 class PolarsAdapter(ForeignAdapter):
@@ -30,8 +31,9 @@ class PolarsAdapter(ForeignAdapter):
             return [Member(column.name, column) for column in columns]
         if obj.dtype == pl.Struct:
             return [Member(column.name, column) for column in obj.struct.unnest().get_columns()]
-        is_ragged = obj.dtype in (pl.List, pl.Object)
-        return [Member("", np.asarray(obj))] if is_ragged and not self.is_text(obj) else None
+        if obj.dtype == pl.List and obj.dtype.inner.is_nested() and not self.is_text(obj):
+            return [Member("", _items(obj))]
+        return [Member("", np.asarray(obj))] if obj.dtype == pl.Object else None
 
     def is_text(self, tensor: Any) -> bool:
         if isinstance(tensor, pl.DataFrame):
@@ -43,10 +45,23 @@ class PolarsAdapter(ForeignAdapter):
         return bool(dtype.is_temporal() or dtype in text)
 
     def view(self, tensor: Any) -> View:
-        is_column = isinstance(tensor, pl.Series)
-        if is_column and tensor.dtype in (pl.Boolean, pl.Decimal) and not _is_plain(tensor):
-            tensor = tensor.cast(pl.Float64)
-        return converted(tensor)
+        if isinstance(tensor, pl.DataFrame):
+            return converted(tensor)
+        if tensor.dtype == pl.List:
+            return ragged(_numbers(_items(tensor)), tensor.list.len().fill_null(0))
+        return _numbers(tensor)
+
+
+def _numbers(column: Any) -> Buffer:
+    if column.dtype in (pl.Boolean, pl.Decimal) and not _is_plain(column):
+        column = column.cast(pl.Float64)
+    return converted(column)
+
+
+def _items(column: Any) -> Any:
+    """Those of all its rows. An empty row would become a missing value."""
+    rows = column.filter(column.list.len() > 0)
+    return rows.explode() if len(rows) else pl.Series(dtype=column.dtype.inner)
 
 
 def _is_plain(column: Any) -> bool:

@@ -44,6 +44,30 @@ def test_a_table_of_numbers_is_one_tensor(table):
     assert ng.stats(table({"a": [1.0, 2.0], "b": [3.0, NAN]})).first_bad == (1, 1)
 
 
+@pytest.mark.parametrize("library", ["polars.DataFrame", "pyarrow.table"])
+def test_a_column_of_lists_is_one_tensor(library):
+    module, name = library.split(".")
+    columns = {
+        "even": [[1.0, 2.0], [3.0, 4.0], [5.0, NAN], [7.0, 8.0]],
+        "ragged": [[1.0], [], None, [2.0, 3.0, INF]],
+        "missing": [[1], [2, None], [], []],
+        "healthy": [[1.0], [], None, [2.0, 3.0]],
+        "deep": [[[1.0]], [], [[2.0], [3.0, NAN]], None],
+        "points": [[{"x": 1.0}], [], None, [{"x": NAN}]],
+    }
+    table = getattr(pytest.importorskip(module), name)(columns)
+    assert {name: stats.first_bad for name, stats in ng.scan(table).items()} == {
+        "even": (2, 1),
+        "ragged": (3, 2),
+        "missing": (1, 1),
+        "healthy": None,
+        "deep": (2, 1),
+        "points.x": (1,),
+    }
+    assert ng.all_finite([table[:1], table[:0], table["healthy"][1:3]])
+    assert not ng.all_finite(table["ragged"][1:])
+
+
 def test_arrows_encodings():
     pa = pytest.importorskip("pyarrow")
     columns = {
