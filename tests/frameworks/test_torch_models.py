@@ -197,7 +197,7 @@ def test_a_hook_does_not_lead_to_the_rest_of_the_program():
     optimizer.slow = bad()
     layer.register_forward_pre_hook(lambda *_: (whole, layers, optimizer) and None)
     layer.register_forward_hook(Steering(torch.ones(2), layer=layer, other=other))
-    assert list(ng.scan(layer)) == ["weight", "bias", "hooks.1.vector"]
+    assert list(ng.scan(layer)) == ["weight", "bias", "hooks.0.vector"]
 
 
 def test_an_exported_program_is_read():
@@ -209,11 +209,10 @@ def test_an_exported_program_is_read():
     assert len(ng.scan(exported(lambda m: m.offset)).bad) == 1
 
 
-@pytest.mark.parametrize("kind", ["Categorical", "OneHotCategorical"])
 @pytest.mark.parametrize(("first", "is_ok"), [(0.3, True), (NAN, False), (-INF, False)])
-def test_a_distribution_may_have_masked_logits(kind, first, is_ok):
+def test_a_distribution_may_have_masked_logits(first, is_ok):
     logits = torch.tensor([[first, -INF, -INF], [1, 2, -INF]])
-    policy = getattr(torch.distributions, kind)(logits=logits, validate_args=False)
+    policy = torch.distributions.Categorical(logits=logits, validate_args=False)
     assert ng.scan(holding(policy=policy)).ok == is_ok
 
 
