@@ -6,10 +6,12 @@ import array
 import collections
 import enum
 import functools
+import gc
 import itertools
 import numbers
+import operator
 import types
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +20,8 @@ from . import adapter_for, awake, foreign, objects, plugin
 from .base import Adapter, Attributes, Deferred, Kind, Member, Refusal, Role, gradient_members, join
 
 _SEQUENCES = (list, tuple, collections.deque, set, frozenset)
+_CONTAINERS = frozenset((dict, *_SEQUENCES))
+_MANY = 64
 _NO_TENSORS = (numbers.Number, np.generic, np.dtype, str, bytes, bytearray, enum.Enum)
 _NO_TENSORS += (type, types.ModuleType, BaseException, Iterator)  # type: ignore[assignment]
 
@@ -119,21 +123,28 @@ class Search:
     def _inside(self, value: Any, way: _Way) -> Iterable[Member] | None:
         """``None`` for a tensor."""
         cls: type = type(value)
+        if cls in _CONTAINERS:
+            is_dict = cls is dict
+            return (
+                self._items(value, value.values())
+                if is_dict
+                else self._items(itertools.count(), value)
+            )
         if cls is Deferred:
             return () if self._gradients else _fetched(value)
         if way is _Way.TAKE:
             is_boxed = cls is np.ndarray and value.dtype == object
-            return _items(range(value.size), list(value.flat)) if is_boxed else None
+            return self._items(range(value.size), list(value.flat)) if is_boxed else None
         if (adapter := adapter_for(cls)) is not None and adapter.kind(cls) is not Kind.OBJECT:
             return [*(adapter.members(value) or ()), *adapter.attributes(value).members]
         if issubclass(cls, dict):
-            return [*_items(dict.keys(value), dict.values(value)), *objects.attributes(value)]
+            return [*self._items(dict.keys(value), dict.values(value)), *objects.attributes(value)]
         if issubclass(cls, _SEQUENCES):
             base: Any = next(base for base in _SEQUENCES if issubclass(cls, base))
             keys = getattr(cls, "_fields", None) or itertools.count()
-            return [*_items(keys, list(base.__iter__(value))), *objects.attributes(value)]
+            return [*self._items(keys, list(base.__iter__(value))), *objects.attributes(value)]
         if cls is types.MappingProxyType:
-            return _items(value.keys(), value.values())
+            return self._items(value.keys(), value.values())
         if (hidden := open_opaque(value)) is not None:
             return hidden
         own = [] if way is _Way.MACHINERY else objects.attributes(value)
@@ -142,6 +153,36 @@ class Search:
         if way is _Way.OPEN and plugin.adapter_for(cls) is not None:
             return None
         return () if self._is_trainer(own) else own
+
+    def _items(self, keys: Iterable[Any], values: Collection[Any]) -> list[Member]:
+        if len(values) >= _MANY and self._holds_nothing(list(values)):
+            return []
+        pairs = zip(keys, values, strict=False)
+        return [Member(key, value) for key, value in pairs if type(value) not in objects.ATOMS]
+
+    def _holds_nothing(self, level: list[Any]) -> bool:
+        """Dismisses a vocabulary or a history without a step in Python for each item."""
+        most = _MANY * len(level)  # More may be a cycle, or shared with every other item.
+        while 0 < len(level) <= most:
+            most -= len(level)
+            classes = list(map(type, level))
+            inner: list[Any] = []
+            for cls in set(classes):
+                if _way(cls) is _Way.IGNORE:
+                    continue
+                matches = map(operator.is_, classes, itertools.repeat(cls))
+                things = itertools.compress(level, matches)
+                if _is_plain_holder(cls):
+                    inner += things
+                elif self._wants_any(cls, things):
+                    return False
+            if len(set(map(id, inner))) < len(inner):
+                inner = list({id(each): each for each in inner}.values())
+            level = gc.get_referents(*inner)
+        return not level
+
+    def _wants_any(self, cls: type, things: Iterable[Any]) -> bool:
+        return True
 
     def _of_hook(self, value: Any, inside: list[Member]) -> list[Member]:
         """Whatever has put a hook on a model tends to hold the rest of the program too."""
@@ -248,6 +289,13 @@ class GradientSearch(Search):
         if adapter_for(type(member.value)) is self._adapter and self._is_learned(member.value):
             yield member
 
+    def _wants_any(self, cls: type, things: Iterable[Any]) -> bool:
+        if _way(cls) is not _Way.TAKE:
+            return True
+        if cls is np.ndarray:
+            return any(map(operator.attrgetter("dtype.hasobject"), things))
+        return adapter_for(cls) is self._adapter and any(map(self._is_learned, things))
+
     def _is_learned(self, tensor: Any) -> bool:
         adapter = self._adapter
         is_learned = (
@@ -282,14 +330,14 @@ def _kind(value: Any) -> Kind | None:
     return None if adapter is None else adapter.kind(type(value))
 
 
-def _items(keys: Iterable[Any], values: Iterable[Any]) -> list[Member]:
-    """A vocabulary or a history of losses is dismissed without a step in Python for each item."""
-    classes = set(map(type, values))
-    if classes <= {list, tuple}:
-        classes = set(map(type, itertools.chain.from_iterable(values)))
-    if classes <= objects.ATOMS:
-        return []
-    return [Member(key, value) for key, value in zip(keys, values, strict=False)]
+def _is_plain_holder(cls: type) -> bool:
+    """All that it holds is among what the garbage collector knows it to refer to."""
+    if cls in _CONTAINERS or cls is types.SimpleNamespace:
+        return True
+    maker: Any = cls.__new__
+    if not (issubclass(cls, tuple) or maker is object.__new__) or _way(cls) is not _Way.OPEN:
+        return False
+    return adapter_for(cls) is None and plugin.adapter_for(cls) is None
 
 
 def _fetched(deferred: Deferred) -> list[Member]:

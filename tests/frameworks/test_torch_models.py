@@ -1,5 +1,7 @@
 """What torch's modules and optimizers hold beside parameters, buffers and state."""
 
+import collections
+import cProfile
 import functools
 import io
 import operator
@@ -195,7 +197,7 @@ def test_a_hook_does_not_lead_to_the_rest_of_the_program():
     whole = nn.Sequential(layer := nn.Linear(2, 2), other := spoiled_layer())
     layers, optimizer = list(whole), torch.optim.SGD(whole.parameters())
     optimizer.slow = bad()
-    layer.register_forward_pre_hook(lambda *_: (whole, layers, optimizer) and None)
+    layer.register_forward_pre_hook(lambda *_: print(whole, layers, optimizer))
     layer.register_forward_hook(Steering(torch.ones(2), layer=layer, other=other))
     assert list(ng.scan(layer)) == ["weight", "bias", "hooks.0.vector"]
 
@@ -301,6 +303,42 @@ def test_a_gradient_that_may_be_another_models_is_refused_unless_the_call_has_it
     assert second.bias.grad.item() == 4
     ng.unscale_([first, second], 4.0)
     assert second.bias.grad.item() == 1
+
+
+Step = collections.namedtuple("Step", "state reward")
+ENTRIES = [
+    lambda x: x,
+    lambda x: (1, [x], "a"),
+    lambda x: {"id": 1, "state": x},
+    lambda x: Step(x, 0.5),
+    lambda x: Steering(x),
+    lambda x: np.array([None, {"state": x}]),
+]
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_one_entry_among_many_is_found(entry):
+    history = collections.deque(entry(0.5) for _ in range(500))
+    model = holding(history=history)
+    assert ng.all_finite(model)
+    history[321] = entry(weight := nn.Parameter(bad()))
+    history.append(history)
+    assert not ng.all_finite(model)
+    weight.sum().backward()
+    with pytest.raises(TypeError, match=r"whether to scale '0\.history\.321"):
+        ng.unscale_(model, 2.0)
+
+
+@pytest.mark.parametrize("entry", ENTRIES[:-1])
+@pytest.mark.parametrize(
+    ("item", "call"), [(float, ng.all_finite), (np.ones, lambda model: ng.unscale_(model, 2.0))]
+)
+def test_a_long_history_takes_no_python_call_for_each_entry(entry, item, call):
+    model = holding(history=[entry(item(2)) for _ in range(5000)])
+    call(model)
+    with cProfile.Profile() as profile:
+        call(model)
+    assert sum(each.callcount for each in profile.getstats()) < 1000
 
 
 def test_main_grad_is_a_gradient():
