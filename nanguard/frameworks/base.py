@@ -26,6 +26,12 @@ class Role(enum.Enum):
     """Kept by an object beside what it declares: no parameter, buffer, field or item."""
     SETTING = enum.auto()
     """Chosen, not computed: a static number, a literal in a graph or a metric's default."""
+    MASKED = enum.auto()
+    """An attribute in which -Inf shuts a choice out, whatever its name."""
+    HOOKED = enum.auto()
+    """Kept by a hook. It is as ``MASKED``, since hooks steer and record attention and logits."""
+    UNCLAIMED = enum.auto()
+    """The gradient of something that a model refers to, and that may be another model's."""
 
 
 class Kind(enum.Enum):
@@ -91,6 +97,8 @@ class Adapter(ABC):
 
     has_rows = True
     """``tensor[n]`` is a row of any of its tensors."""
+    parameter_class: Any = ()
+    """A model registers its instances, unless they are hidden from it."""
 
     @abstractmethod
     def owns(self, cls: type) -> bool:

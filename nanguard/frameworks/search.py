@@ -6,18 +6,22 @@ import array
 import collections
 import enum
 import functools
+import gc
 import itertools
 import numbers
+import operator
 import types
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from . import adapter_for, awake, foreign, objects, plugin
-from .base import Adapter, Attributes, Deferred, Kind, Member, Refusal, Role, join
+from .base import Adapter, Attributes, Deferred, Kind, Member, Refusal, Role, gradient_members, join
 
 _SEQUENCES = (list, tuple, collections.deque, set, frozenset)
+_CONTAINERS = frozenset((dict, *_SEQUENCES))
+_MANY = 64
 _NO_TENSORS = (numbers.Number, np.generic, np.dtype, str, bytes, bytearray, enum.Enum)
 _NO_TENSORS += (type, types.ModuleType, BaseException, Iterator)  # type: ignore[assignment]
 
@@ -39,6 +43,9 @@ _MACHINERY = tuple(
 )
 """Their objects hold placeholders, scratch space or the rest of the program, and no state."""
 
+_HOOKING_LIBRARIES = (*_MACHINERY, "torch.nn.parallel.", "accelerate.", "deepspeed.")
+_HOOKING_LIBRARIES += ("lightning.", "pytorch_lightning.")
+
 
 class _Way(enum.Enum):
     """How to treat the instances of a class."""
@@ -46,6 +53,7 @@ class _Way(enum.Enum):
     IGNORE = enum.auto()
     TAKE = enum.auto()
     OPEN = enum.auto()
+    CATEGORICAL = enum.auto()
     MACHINERY = enum.auto()
     DATA_SOURCE = enum.auto()
 
@@ -88,11 +96,13 @@ class Search:
         while levels:
             prefix, members, inherited = levels[-1]
             for key, value, role in members:
-                if role is Role.SETTING and isinstance(value, numbers.Complex):
+                if role is not None and isinstance(value, numbers.Complex):
                     if not self._gradients:
                         yield Member(join(prefix, key), value, role)
                     continue
                 way = _way(type(value))
+                if role is Role.HOOKED and self._gradients:
+                    continue
                 if way is _Way.IGNORE or way is _Way.DATA_SOURCE or id(value) in self.met:
                     continue
                 if holder.attributes.of_optimizer and _kind(value) is Kind.MODEL:
@@ -100,6 +110,10 @@ class Search:
                 self.met[id(value)] = value
                 name, role = join(prefix, key), role or inherited
                 if (inside := self._inside(value, way)) is not None:
+                    if role is Role.HOOKED:
+                        inside = self._of_hook(value, list(inside))
+                    elif way is _Way.CATEGORICAL:
+                        role = Role.MASKED
                     levels.append((name, iter(inside), role))
                     break
                 yield from self._taken(Member(name, value, role), holder.is_data)
@@ -109,29 +123,79 @@ class Search:
     def _inside(self, value: Any, way: _Way) -> Iterable[Member] | None:
         """``None`` for a tensor."""
         cls: type = type(value)
+        if cls in _CONTAINERS:
+            is_dict = cls is dict
+            return (
+                self._items(value, value.values())
+                if is_dict
+                else self._items(itertools.count(), value)
+            )
         if cls is Deferred:
             return () if self._gradients else _fetched(value)
         if way is _Way.TAKE:
             is_boxed = cls is np.ndarray and value.dtype == object
-            return _items(range(value.size), list(value.flat)) if is_boxed else None
+            return self._items(range(value.size), list(value.flat)) if is_boxed else None
         if (adapter := adapter_for(cls)) is not None and adapter.kind(cls) is not Kind.OBJECT:
             return [*(adapter.members(value) or ()), *adapter.attributes(value).members]
         if issubclass(cls, dict):
-            return [*_items(dict.keys(value), dict.values(value)), *objects.attributes(value)]
+            return [*self._items(dict.keys(value), dict.values(value)), *objects.attributes(value)]
         if issubclass(cls, _SEQUENCES):
             base: Any = next(base for base in _SEQUENCES if issubclass(cls, base))
             keys = getattr(cls, "_fields", None) or itertools.count()
-            return [*_items(keys, list(base.__iter__(value))), *objects.attributes(value)]
+            return [*self._items(keys, list(base.__iter__(value))), *objects.attributes(value)]
         if cls is types.MappingProxyType:
-            return _items(value.keys(), value.values())
+            return self._items(value.keys(), value.values())
         if (hidden := open_opaque(value)) is not None:
             return hidden
         own = [] if way is _Way.MACHINERY else objects.attributes(value)
         if objects.is_function(value):
-            return [*objects.captured(value), *own]
+            return () if self._gradients else [*objects.captured(value), *own]
         if way is _Way.OPEN and plugin.adapter_for(cls) is not None:
             return None
         return () if self._is_trainer(own) else own
+
+    def _items(self, keys: Iterable[Any], values: Collection[Any]) -> list[Member]:
+        if len(values) >= _MANY and self._holds_nothing(list(values)):
+            return []
+        pairs = zip(keys, values, strict=False)
+        return [Member(key, value) for key, value in pairs if type(value) not in objects.ATOMS]
+
+    def _holds_nothing(self, level: list[Any]) -> bool:
+        """Dismisses a vocabulary or a history without a step in Python for each item."""
+        most = _MANY * len(level)  # More may be a cycle, or shared with every other item.
+        while 0 < len(level) <= most:
+            most -= len(level)
+            classes = list(map(type, level))
+            inner: list[Any] = []
+            for cls in set(classes):
+                if _way(cls) is _Way.IGNORE:
+                    continue
+                matches = map(operator.is_, classes, itertools.repeat(cls))
+                things = itertools.compress(level, matches)
+                if _is_plain_holder(cls):
+                    inner += things
+                elif self._wants_any(cls, things):
+                    return False
+            if len(set(map(id, inner))) < len(inner):
+                inner = list({id(each): each for each in inner}.values())
+            level = gc.get_referents(*inner)
+        return not level
+
+    def _wants_any(self, cls: type, things: Iterable[Any]) -> bool:
+        return True
+
+    def _of_hook(self, value: Any, inside: list[Member]) -> list[Member]:
+        """Whatever has put a hook on a model tends to hold the rest of the program too."""
+        if objects.is_function(value):
+            function = value.func if isinstance(value, functools.partial) else value
+            package = f"{getattr(function, '__module__', '')}."
+            return [] if package.startswith(_HOOKING_LIBRARIES) else inside
+        if _kind(value) is Kind.OPTIMIZER:
+            return []
+        if self.met.keys().isdisjoint(_models_in(value, inside)):
+            return inside
+        own = () if _kind(value) is Kind.MODEL else inside
+        return [member for member in own if _way(type(member.value)) is _Way.TAKE]
 
     def _taken(self, member: Member, is_data: bool) -> Iterator[Member]:
         name, tensor, _ = member
@@ -173,9 +237,92 @@ class Search:
         )
 
 
+class GradientSearch(Search):
+    """Finds the gradients of what a model holds and does not register."""
+
+    def __init__(self, adapter: Adapter, model: Any) -> None:
+        super().__init__(gradients=True)
+        self._adapter, self._model = adapter, model
+
+    @functools.cached_property
+    def _registered(self) -> set[int]:
+        return _registered_in(self._adapter, self._model)
+
+    @functools.cached_property
+    def _selves(self) -> set[int]:
+        """The model and, if it only wraps another as ``torch.compile`` does, that one."""
+        modules = _modules(self._model)
+        chain = itertools.takewhile(
+            lambda each: (
+                self._registered and _registered_in(self._adapter, each) == self._registered
+            ),
+            modules[1:],
+        )
+        return set(map(id, [self._model, *chain]))
+
+    def gradients(self) -> Iterator[Member]:
+        adapter, attributes = self._adapter, self._adapter.attributes(self._model)
+        self.add("", attributes)
+        direct = {id(member.value) for member in attributes.members}
+        for name, tensor, _ in self.found():
+            if id(tensor) in self._registered:
+                continue
+            pair = [(name, tensor)]
+            if isinstance(tensor, adapter.parameter_class):
+                found, is_own = gradient_members(adapter, pair), False
+            else:
+                found = gradient_members(adapter, (), pair)
+                is_own = id(tensor) in direct or not adapter.is_parameter(tensor)
+            role = None if is_own else Role.UNCLAIMED
+            yield from (m._replace(role=role) for m in found if m.value is not None)
+
+    def _inside(self, value: Any, way: _Way) -> Iterable[Member] | None:
+        if _kind(value) is Kind.OPTIMIZER:
+            return ()
+        inside = super()._inside(value, way)
+        if not inside or isinstance(value, (dict, *_SEQUENCES)):
+            return inside
+        held = _models_in(value, inside)
+        return () if held and not held.isdisjoint(self._selves) else inside
+
+    def _taken(self, member: Member, is_data: bool) -> Iterator[Member]:
+        if adapter_for(type(member.value)) is self._adapter and self._is_learned(member.value):
+            yield member
+
+    def _wants_any(self, cls: type, things: Iterable[Any]) -> bool:
+        if _way(cls) is not _Way.TAKE:
+            return True
+        if cls is np.ndarray:
+            return any(map(operator.attrgetter("dtype.hasobject"), things))
+        return adapter_for(cls) is self._adapter and any(map(self._is_learned, things))
+
+    def _is_learned(self, tensor: Any) -> bool:
+        adapter = self._adapter
+        is_learned = (
+            isinstance(tensor, adapter.parameter_class) or adapter.gradient(tensor) is not None
+        )
+        return is_learned and adapter.has_values(tensor)
+
+
 def open_opaque(value: Any) -> Iterable[Member] | None:
     answers = (each.open_opaque(value) for each in awake())
     return next((members for members in answers if members is not None), None)
+
+
+def _modules(model: Any) -> Sequence[Any]:
+    """Itself first."""
+    adapter = adapter_for(type(model))
+    return adapter.attributes(model).covered if adapter else ()
+
+
+def _models_in(value: Any, inside: Iterable[Member]) -> set[int]:
+    """The ids of those that it holds directly, or as submodules."""
+    held = [member.value for member in inside if _kind(member.value) is Kind.MODEL]
+    return set(map(id, [*held, *(_modules(value)[1:] if _kind(value) is Kind.MODEL else ())]))
+
+
+def _registered_in(adapter: Adapter, model: Any) -> set[int]:
+    return {id(m.value) for m in adapter.members(model) or () if not m.name.endswith(".grad")}
 
 
 def _kind(value: Any) -> Kind | None:
@@ -183,14 +330,14 @@ def _kind(value: Any) -> Kind | None:
     return None if adapter is None else adapter.kind(type(value))
 
 
-def _items(keys: Iterable[Any], values: Iterable[Any]) -> list[Member]:
-    """A vocabulary or a history of losses is dismissed without a step in Python for each item."""
-    classes = set(map(type, values))
-    if classes <= {list, tuple}:
-        classes = set(map(type, itertools.chain.from_iterable(values)))
-    if classes <= objects.ATOMS:
-        return []
-    return [Member(key, value) for key, value in zip(keys, values, strict=False)]
+def _is_plain_holder(cls: type) -> bool:
+    """All that it holds is among what the garbage collector knows it to refer to."""
+    if cls in _CONTAINERS or cls is types.SimpleNamespace:
+        return True
+    maker: Any = cls.__new__
+    if not (issubclass(cls, tuple) or maker is object.__new__) or _way(cls) is not _Way.OPEN:
+        return False
+    return adapter_for(cls) is None and plugin.adapter_for(cls) is None
 
 
 def _fetched(deferred: Deferred) -> list[Member]:
@@ -211,6 +358,8 @@ def _choose_way(cls: type) -> _Way:
         return _Way.IGNORE
     if issubclass(cls, (Refusal, array.array, memoryview)) or foreign.ADAPTER.owns(cls):
         return _Way.TAKE
+    if any(base.__name__ == "Categorical" for base in cls.__mro__):
+        return _Way.CATEGORICAL
     is_machinery = any(f"{base.__module__}.".startswith(_MACHINERY) for base in cls.__mro__)
     return _Way.MACHINERY if is_machinery else _Way.OPEN
 
