@@ -10,14 +10,14 @@ import safetensors.torch
 import torch
 
 import nanguard as ng
-from support import NAN, values
+from support import NAN, import_bitsandbytes, values
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("is_bad", [False, True])
 @pytest.mark.parametrize("nested", [False, True])
 def test_bitsandbytes_is_judged_by_its_scales_and_not_its_codes(tmp_path, is_bad, nested):
-    bnb = pytest.importorskip("bitsandbytes")
+    bnb = import_bitsandbytes()
     layer = bnb.nn.Linear4bit(
         128, 128, quant_type="nf4", compress_statistics=nested, quant_storage=torch.bfloat16
     )

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import nanguard as ng
-from support import INF, NAN
+from support import INF, NAN, import_bitsandbytes
 
 
 def source(first):
@@ -16,7 +16,7 @@ def source(first):
 
 
 def four_bit(first, **options):
-    layer = pytest.importorskip("bitsandbytes").nn.Linear4bit(128, 128, quant_type="nf4", **options)
+    layer = import_bitsandbytes().nn.Linear4bit(128, 128, quant_type="nf4", **options)
     layer.load_state_dict(source(first).state_dict())
     return layer.to("cpu")
 
@@ -63,7 +63,7 @@ def test_unscale_leaves_the_scales_alone():
 
 
 def test_eight_bit_scales_before_and_after_they_move():
-    layer = pytest.importorskip("bitsandbytes").nn.Linear8bitLt(128, 128, has_fp16_weights=False)
+    layer = import_bitsandbytes().nn.Linear8bitLt(128, 128, has_fp16_weights=False)
     layer.load_state_dict(source(0.1).state_dict())
     layer = layer.to("cpu")
     assert list(ng.scan(layer)) == ["weight", "bias", "weight.SCB"]

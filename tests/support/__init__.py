@@ -31,6 +31,13 @@ def import_nnx():
     return pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
+def import_bitsandbytes():
+    """With `kernels` in reach, importing it would fetch code from the Hugging Face hub."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "kernels", None)
+        return pytest.importorskip("bitsandbytes")
+
+
 def enabled_paddle_scaler(monkeypatch, **options):
     """Paddle turns its scaler off on a CPU, where the scaler's operators run all the same."""
     from paddle.amp import GradScaler, grad_scaler
