@@ -35,6 +35,8 @@ def excuse(name: str, shape: tuple[int, ...], tally: Tally, role: Role) -> str |
             return "masked values: its only Inf is -Inf"
         role = Role.ATTRIBUTE
     path = re.split(r"[./]", name)
+    if role is Role.NUMBER:
+        role = Role.ATTRIBUTE if _SETTING_WORDS.isdisjoint(_words(path[-1])) else Role.SETTING
     if role is Role.ATTRIBUTE:  # A list's items and a Flax variable's value go by its name.
         path = [part for part in path if not part.isdecimal() and part != "value"] or path
     words = _words(path[-1])
@@ -65,11 +67,6 @@ def excuse(name: str, shape: tuple[int, ...], tally: Tally, role: Role) -> str |
     if role is Role.SETTING:
         return "a setting or a starting value"
     return _excuse_attribute(words, shape, tally) if role is Role.ATTRIBUTE else None
-
-
-def names_a_setting(name: str) -> bool:
-    """For a number that may as well have been computed."""
-    return not _SETTING_WORDS.isdisjoint(_words(name))
 
 
 def _words(name: str) -> list[str]:

@@ -26,6 +26,8 @@ class Role(enum.Enum):
     """Kept by an object beside what it declares: no parameter, buffer, field or item."""
     SETTING = enum.auto()
     """Chosen, not computed: a static number, a literal in a graph or a metric's default."""
+    NUMBER = enum.auto()
+    """A number beside a dataclass's fields, which only its name shows to be a setting."""
     MASKED = enum.auto()
     """An attribute in which -Inf shuts a choice out, whatever its name."""
     HOOKED = enum.auto()

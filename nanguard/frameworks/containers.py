@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from .. import deliberate
 from . import objects
 from .base import NO_ATTRIBUTES, Attributes, Member, Node, Role
 
@@ -40,16 +39,12 @@ def record(value: Any, fields: Sequence[str]) -> Node:
     """Only ``fields`` are its children."""
     children = [(field, getattr(value, field)) for field in fields]
     others = [
-        Member(name, each, _role_of_number(name) if issubclass(type(each), _INEXACT) else None)
+        Member(name, each, Role.NUMBER if issubclass(type(each), _INEXACT) else None)
         for name, each in objects.variables(value).items()
         if name not in fields
     ]
     rebuild = functools.partial(_like_record, value, fields)
     return Node(children, rebuild, Attributes(others), True, True)
-
-
-def _role_of_number(name: str) -> Role:
-    return Role.SETTING if deliberate.names_a_setting(name) else Role.ATTRIBUTE
 
 
 def _attributes(container: Any) -> Attributes:

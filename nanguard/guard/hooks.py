@@ -188,7 +188,7 @@ class Gate:
     def __init__(self, kit: Kit, optimizer: Any, listener: Callable[[], Listener | None]) -> None:
         self._kit, self._optimizer, self._listener = kit, optimizer, listener
         self._stand_ins: dict[str, tuple[Any, Any]] = {}
-        self._uncompiled = kit.uncompiled(self._open), kit.uncompiled(self._close)
+        self._begin, self._end = kit.uncompiled(self._open), kit.uncompiled(self._close)
         self._ask, self._is_announced = kit.uncompiled(self._ask_unannounced), False
         self._backstop = kit.backstop(optimizer, self._allows_unannounced)
         self._replaced: list[tuple[str, Any]] = []
@@ -214,15 +214,14 @@ class Gate:
     def _stand_in(self, step: Any) -> Any:
         def stand_in(*args: Any, **kwargs: Any) -> Any:
             listener, stepped = None, False
-            enter, leave = self._uncompiled
             try:
-                listener, args, kwargs = enter(args, kwargs)
+                listener, args, kwargs = self._begin(args, kwargs)
                 result = step(*args, **kwargs)
                 stepped = True
             except Dropped as dropped:
                 result = dropped.loss
             finally:
-                leave(listener, stepped)
+                self._end(listener, stepped)
             return result
 
         # The optimizer's own step is still compiled if the caller is.
