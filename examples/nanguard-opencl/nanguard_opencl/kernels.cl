@@ -43,8 +43,9 @@ __kernel void stats(__global const stored *data, long start, long count, __globa
             first_bad = min(first_bad, i);
         }
     }
-    double8 row = (double8)(nans, pos_inf, neg_inf, zeros, sum, low, -high, first_bad);
-    vstore8(row, get_global_id(0), rows);
+    // Not vstore8: PoCL passes a double8 wrongly on a CPU with AVX-512 that it does not know.
+    double row[8] = {nans, pos_inf, neg_inf, zeros, sum, low, -high, first_bad};
+    for (int n = 0; n < 8; n++) rows[8 * get_global_id(0) + n] = row[n];
 }
 
 __kernel void unscale(__global const stored *data, long start, long count, __global int *flag,
