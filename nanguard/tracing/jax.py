@@ -148,9 +148,9 @@ class JaxTracer(Tracer):
         self._note_epsilon(args, results)
         if not (self.session.wants_every_op or self.any_bad(results)):
             return
-        has_effects = "callback" in name or jax_replay.holds_effects(params)
-        op = self._op(name, None if has_effects else run, args, scope)
-        op.is_opaque = name in _OPAQUE or jax_replay.holds_effects(params)
+        holds_effects = jax_replay.holds_effects(params)
+        op = self._op(name, None if holds_effects or "callback" in name else run, args, scope)
+        op.is_opaque = holds_effects or name in _OPAQUE
         op.enters = op.untracked = name in _READS  # What a reference holds has lost its marks.
         is_entry = outermost and name in _ENTRIES
         if is_entry and isinstance(_host(args[0]), np.ndarray) and np.ndim(args[0]) > 0:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from ..frameworks.jax import compat
+from ..frameworks.jax.compat import Literal
 from ..frameworks.private import require
 from . import jax_sites, opnames
 from .jax_sites import Scope
@@ -72,20 +73,18 @@ def _is_repeatable(jaxpr: Any) -> bool:
     return all("Debug" in type(effect).__name__ for effect in jaxpr.effects)
 
 
-def _is_literal(variable: Any) -> bool:
-    require(compat.Literal)
-    return isinstance(variable, compat.Literal)
-
-
 def _evaluate(tracer: JaxTracer, closed: Any, args: Values, outer: Scope) -> Values:
+    require(Literal)
     jaxpr = getattr(closed, "jaxpr", closed)
     values = dict(zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True))
     values.update(zip(jaxpr.invars, args, strict=True))
-    last_use = {v: n for n, e in enumerate(jaxpr.eqns) for v in e.invars if not _is_literal(v)}
-    last_use.update((v, -1) for v in jaxpr.outvars if not _is_literal(v))
+    last_use = {
+        v: n for n, e in enumerate(jaxpr.eqns) for v in e.invars if not isinstance(v, Literal)
+    }
+    last_use.update((v, -1) for v in jaxpr.outvars if not isinstance(v, Literal))
 
     def read(variables: Values) -> list[Any]:
-        return [v.val if _is_literal(v) else values[v] for v in variables]
+        return [v.val if isinstance(v, Literal) else values[v] for v in variables]
 
     scopes = jax_sites.of_equations(outer, jaxpr.eqns)
     for number, (equation, scope) in enumerate(zip(jaxpr.eqns, scopes, strict=True)):
@@ -103,7 +102,7 @@ def _evaluate(tracer: JaxTracer, closed: Any, args: Values, outer: Scope) -> Val
                 results = tracer.apply(primitive, run, inputs, params, scope)
         values.update(zip(equation.outvars, results, strict=True))
         for variable in equation.invars:
-            if not _is_literal(variable) and last_use[variable] == number:
+            if not isinstance(variable, Literal) and last_use[variable] == number:
                 values.pop(variable, None)
     return read(jaxpr.outvars)
 

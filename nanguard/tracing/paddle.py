@@ -260,10 +260,7 @@ def _around(
             if name != "input":
                 after = tracer.before(function, name, args, kwargs, reflected)
         except Exception as error:
-            tracer.failed(name, error)
-            result = function(*args, **kwargs)
-            tracer.failed(name, error, _tensors(result))
-            return result
+            return tracer.run_untraced(name, error, lambda: function(*args, **kwargs), _tensors)
         result = function(*args, **kwargs)
         try:
             after(result)

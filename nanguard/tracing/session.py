@@ -72,6 +72,15 @@ class Tracer(ABC):
                     blame.ledger.write(output, [Mark(trail, kinds)])
                     self.session.bad_outputs += 1
 
+    def run_untraced(
+        self, name: str, error: Exception, run: Callable[[], Any], tensors_in: Callable[[Any], Any]
+    ) -> Any:
+        """Our own work raised before the op had run."""
+        self.session.failed(name, error)  # An error with a finding stops the op.
+        result = run()
+        self.failed(name, error, tensors_in(result))
+        return result
+
 
 class Harm(NamedTuple):
     finding: Finding

@@ -63,7 +63,7 @@ class TorchTracer(Tracer):
                 self._before(call, operator, arguments)
             watch = self._watch(arguments) if self.any_flags and role != "entry" else None
         except Exception as error:
-            return self.run_untraced(func, operator.name, args, kwargs, error)
+            return self.run_untraced(operator.name, error, lambda: func(*args, **kwargs), floats_in)
 
         try:
             result = func(*args, **kwargs)
@@ -82,14 +82,6 @@ class TorchTracer(Tracer):
                 self.look(call, operator, result)
         except Exception as error:
             self.failed(operator.name, error, floats_in(result))
-        return result
-
-    def run_untraced(
-        self, func: Any, name: str, args: Any, kwargs: dict[str, Any], error: Exception
-    ) -> Any:
-        self.failed(name, error)
-        result = func(*args, **kwargs)
-        self.failed(name, error, floats_in(result))
         return result
 
     def run_opaque(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -292,7 +284,8 @@ class _Mode(compat.Mode):
             if (number := compat.next_node_number()) > self._sites.local.seen:
                 self._sites.record(operator.name, number)
         except Exception as error:
-            return tracer.run_untraced(func, opnames.plain(str(func)), args, kwargs, error)
+            name = opnames.plain(str(func))
+            return tracer.run_untraced(name, error, lambda: func(*args, **kwargs), floats_in)
         if operator.is_view:
             return func(*args, **kwargs)
         if not operator.plain or tracer.any_flags:

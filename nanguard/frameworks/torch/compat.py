@@ -16,6 +16,7 @@ from ..private import Missing, PrivateNames, Unsupported, always
 
 NAMES = PrivateNames("torch")
 _find, _attribute = NAMES.find, NAMES.attribute
+_TRACING = "torch's operations are not traced"
 
 # Tensors
 
@@ -44,13 +45,16 @@ raw_stream = _find(
 FakeTensor = _find("torch._subclasses:FakeTensor", otherwise=())
 is_zero_tensor = _find("torch:Tensor._is_zerotensor", otherwise=always(False))
 
+
+def _coalesced_values(tensor: Any) -> Any:
+    return tensor.detach().coalesce().values()
+
+
 _IN_SPARSE = "sparse tensors are copied to be read, and cannot be unscaled"
-sparse_values = _find(
-    "torch:Tensor._values", lost=_IN_SPARSE, otherwise=lambda x: x.detach().coalesce().values()
-)
+sparse_values = _find("torch:Tensor._values", lost=_IN_SPARSE, otherwise=_coalesced_values)
 _sparse_indices = _find("torch:Tensor._indices", lost=_IN_SPARSE)
 if isinstance(_sparse_indices, Missing):  # The values must be in the order of the indices.
-    sparse_values = Missing(_sparse_indices.message, lambda x: x.detach().coalesce().values())
+    sparse_values = Missing(_sparse_indices.message, _coalesced_values)
 
 
 def sparse_indices(tensor: Any) -> Any:
@@ -200,7 +204,7 @@ running_pass = _find(
     lost="a backward pass within another, as under reentrant checkpointing, counts as a new one",
     otherwise=always(-1),
 )
-running_node = _find("torch:_C._current_autograd_node", lost="torch's operations are not traced")
+running_node = _find("torch:_C._current_autograd_node", lost=_TRACING)
 _BACKWARD_LINES = "an operation of a backward pass is not traced back to its forward line"
 next_node_number = _find(
     "torch.autograd:_get_sequence_nr", lost=_BACKWARD_LINES, otherwise=always(0)
@@ -240,7 +244,6 @@ def _by_hooking(saved: Any) -> Any:
 
 # Dispatch
 
-_TRACING = "torch's operations are not traced"
 DispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode", lost=_TRACING)
 push_mode = _find("torch.utils._python_dispatch:_push_mode", lost=_TRACING)
 pop_mode = _find("torch.utils._python_dispatch:_pop_mode", lost=_TRACING)
