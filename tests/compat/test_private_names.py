@@ -6,9 +6,11 @@ import json
 import re
 from pathlib import Path
 
+import accelerate
 import lightning
 import pytest
 import torch
+from torchmetrics import MeanMetric
 
 import nanguard as ng
 from nanguard.frameworks import private
@@ -18,6 +20,13 @@ from support import run, run_python
 
 SOURCE = Path(ng.__file__).parent
 OF_PYTHON = {"_replace", "_asdict", "_fields", "_make", "_getframe"}
+
+
+def hide(name, monkeypatch):
+    def read(owner, attribute):
+        return getattr(object() if name.endswith(attribute) else owner, attribute)
+
+    monkeypatch.setattr(private, "read", read)
 
 
 def test_private_names_are_used_only_in_the_compat_modules():
@@ -77,8 +86,6 @@ def test_a_name_that_is_really_gone(framework, removal):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", [*of_lightning.NAMES.listed, "Metric._update_count"])
 def test_lightnings_callback_protects_without_it(name, monkeypatch):
-    from torchmetrics import MeanMetric
-
     class Net(lightning.LightningModule):
         def __init__(self):
             super().__init__()
@@ -90,12 +97,34 @@ def test_lightnings_callback_protects_without_it(name, monkeypatch):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.25)
 
-    def read(owner, attribute):
-        return getattr(object() if name.endswith(attribute) else owner, attribute)
-
-    monkeypatch.setattr(private, "read", read)
+    hide(name, monkeypatch)
     callback, net = NanGuardCallback(on_nonfinite="skip"), Net()
     trainer = lightning.Trainer(callbacks=[callback], max_epochs=1, barebones=True)
     trainer.fit(net, torch.utils.data.DataLoader([1.0, -1.0, 1.0]))
     assert (net.weight.item(), trainer.global_step) == (0.5, 3)
     assert re.search(rf"\w+ [\d.]+ has no {name}, so", callback.incidents[0].note)
+
+
+def test_a_metrics_state_is_read_without_its_defaults(monkeypatch):
+    metric = MeanMetric()
+    metric.mean_value = torch.tensor(torch.nan)
+    hide("Metric._defaults", monkeypatch)
+    monkeypatch.setattr(private, "_said", set())
+    with pytest.warns(RuntimeWarning, match=r"torchmetrics [\d.]+ has no Metric._defaults, so"):
+        assert list(ng.scan(metric).bad) == ["mean_value"]
+
+
+def test_a_guard_protects_without_accelerates_counter(monkeypatch):
+    accelerator, model = accelerate.Accelerator(), torch.nn.Linear(1, 1)
+    optimizer, before = torch.optim.SGD(model.parameters(), 0.1), model.weight.item()
+    guard = ng.Guard(model, optimizer, on_nonfinite="skip")
+    hide("Accelerator._do_sync", monkeypatch)
+
+    @guard
+    def step():
+        accelerator.backward(model(torch.tensor([torch.nan])).sum())
+        optimizer.step()
+
+    step()
+    assert model.weight.item() == before
+    assert f"accelerate {accelerate.__version__} has no " in guard.incidents[0].note
