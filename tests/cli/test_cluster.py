@@ -30,6 +30,12 @@ def client():
 
 
 @pytest.fixture(autouse=True)
+def patience(monkeypatch):
+    """The scheduler is a thread of this process, and stalls whenever the process does."""
+    monkeypatch.setattr(cluster, "_SECONDS_TO_CONNECT", 60)
+
+
+@pytest.fixture(autouse=True)
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     writers = kinds.torch_optimizer, kinds.gguf_clean, kinds.empty_file, kinds.npy_object
