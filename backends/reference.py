@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nanguard.protocol import Buffer, HostBackend, Tally
+from nanguard.devices.protocol import Buffer, HostBackend, Tally
 
 _BLOCK = 1 << 16
 _FLOAT64 = np.finfo(np.float64)

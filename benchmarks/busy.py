@@ -10,7 +10,7 @@ import time
 import numpy as np
 from harness import print_table, verdict
 
-from nanguard.protocol import Buffer
+from nanguard.devices.protocol import Buffer
 from nanguard_backends.cpu import CpuBackend
 
 _SIZES = [1 << power for power in (16, 20, 21, 22, 24, 26, 28)]

@@ -10,7 +10,7 @@ import platform
 import re
 from pathlib import Path
 
-from nanguard import registry
+from nanguard.devices import registry
 
 _SECTIONS = (
     "sweep",

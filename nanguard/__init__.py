@@ -3,17 +3,18 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from . import forks
+from .base import forks, moved
 
 if TYPE_CHECKING:
+    from .auditing import audit
+    from .base.errors import NonFiniteError
     from .checks import all_finite, check, scan, stats
-    from .errors import NonFiniteError
-    from .guard import Guard, Incident, audit
-    from .protocol import Backend, Buffer, Stats
-    from .registry import register_backend
+    from .devices.protocol import Backend, Buffer, Stats
+    from .devices.registry import register_backend
+    from .guard import Guard, Incident
     from .report import Report
     from .report.finding import Finding
-    from .report.results import print_results
+    from .report.render.results import print_results
     from .scaling import LossScaler, unscale, unscale_
     from .tracing import explain, trace
 
@@ -42,16 +43,19 @@ __all__ = [
     "unscale_",
 ]
 
+moved.keep_old_names()
+
 # Each part is imported at its first use.
 _PARTS = {
     ".checks": ("all_finite", "check", "scan", "stats"),
-    ".errors": ("NonFiniteError",),
-    ".guard": ("Guard", "Incident", "audit"),
-    ".protocol": ("Backend", "Buffer", "Stats"),
-    ".registry": ("register_backend",),
+    ".base.errors": ("NonFiniteError",),
+    ".guard": ("Guard", "Incident"),
+    ".auditing": ("audit",),
+    ".devices.protocol": ("Backend", "Buffer", "Stats"),
+    ".devices.registry": ("register_backend",),
     ".report": ("Report",),
     ".report.finding": ("Finding",),
-    ".report.results": ("print_results",),
+    ".report.render.results": ("print_results",),
     ".scaling": ("LossScaler", "unscale", "unscale_"),
     ".tracing": ("explain", "trace"),
 }

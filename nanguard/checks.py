@@ -12,16 +12,17 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, overload
 
-from . import distributed, forks, frameworks, nest, shortcuts
-from .errors import NonFiniteError, UnreadableError
-from .frameworks.torch.compiler import never_compiled
-from .measure import any_nonfinite, measure
-from .protocol import Stats
+from .base import forks, ranks
+from .base.compiler import never_compiled
+from .base.errors import NonFiniteError, UnreadableError
+from .devices.protocol import Stats
 from .report import Level, Report, announce, error_message, merging
 from .report import finding as findings
+from .report.builder import UNNAMED, Skip, Survey
 from .report.finding import Finding
 from .report.log import log
-from .survey import UNNAMED, Skip, Survey
+from .tensors import fast_path, frameworks, nest
+from .tensors.measure import any_nonfinite, measure
 
 T = TypeVar("T")
 
@@ -40,7 +41,7 @@ def all_finite(x: Any, *, group: Any = None) -> bool:
     """
     if group is not None:
         return _on_all_ranks(x, group)
-    verdict = shortcuts.all_finite(x)
+    verdict = fast_path.all_finite(x)
     if verdict is None or (type(x) is dict and _may_mislead(x, verdict)):
         return _all_finite(x)  # type: ignore[no-any-return]
     return verdict
@@ -59,7 +60,7 @@ def _on_all_ranks(x: Any, group: Any) -> bool:
     try:
         finite = all_finite(x)
     finally:  # A rank that cannot look still votes, or the others would wait for ever.
-        finite = not distributed.on_any_rank(not finite, group)
+        finite = not ranks.on_any_rank(not finite, group)
     return finite
 
 
@@ -86,7 +87,7 @@ def _all_finite(x: Any) -> Any:
 
 
 def _leaves_are_finite(leaves: list[nest.Leaf], so_far: bool) -> bool:
-    if so_far and (verdict := shortcuts.all_finite([leaf.value for leaf in leaves])) is not None:
+    if so_far and (verdict := fast_path.all_finite([leaf.value for leaf in leaves])) is not None:
         return verdict
     views = [leaf.view() for leaf in leaves]
     return so_far and not any_nonfinite(views)
@@ -95,7 +96,7 @@ def _leaves_are_finite(leaves: list[nest.Leaf], so_far: bool) -> bool:
 @never_compiled
 def stats(tensor: Any) -> Stats:
     """Counts, range, mean and the first bad index of one tensor, from one pass over it."""
-    if (quick := shortcuts.stats([tensor])) is not None:
+    if (quick := fast_path.stats([tensor])) is not None:
         return quick[0]
     leaf = nest.single(tensor)
     figures = measure([leaf.view()])[0].stats
@@ -122,7 +123,7 @@ def scan(x_or_paths: Any, *, skip: Skip = (), strict: bool = False, group: Any =
     try:
         report = _scan(x_or_paths, survey)
     finally:
-        parts = distributed.from_every_rank(merging.Part(report, survey.shards or {}), group)
+        parts = ranks.from_every_rank(merging.Part(report, survey.shards or {}), group)
     return merging.merged(parts)
 
 
@@ -135,7 +136,7 @@ def _if_flat_and_clean(x: Any) -> Report | None:
     if getattr(x, "__dict__", {}).keys() - {"_metadata"}:  # That holds a state dict's versions.
         return None
     names = list(map(str, x if isinstance(x, dict) else range(len(x))))
-    measured = shortcuts.stats(list(x.values() if isinstance(x, dict) else x))
+    measured = fast_path.stats(list(x.values() if isinstance(x, dict) else x))
     if measured is None or any(each.first_bad is not None for each in measured):
         return None
     tensors = dict(zip(names, measured, strict=True))
@@ -213,7 +214,7 @@ def check(
             "to check several tensors, put them in a list"
         )
     only_bad = chosen <= Level.WARN
-    is_clean = only_bad and skip is _NO_SKIP and shortcuts.all_finite(x)
+    is_clean = only_bad and skip is _NO_SKIP and fast_path.all_finite(x)
     if is_clean and not (isinstance(x, dict) and _may_mislead(x, True)):
         return x
 

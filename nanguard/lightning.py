@@ -12,13 +12,13 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from .base import patching
+from .base.errors import NonFiniteError
 from .checks import all_finite, check, scan
-from .errors import NonFiniteError
-from .frameworks import rank
 from .frameworks.lightning import compat
 from .guard.trainers import TrainerGuard
 from .report import error_message
-from .tracing import patches
+from .tensors.frameworks import rank
 
 __all__ = ["NanGuardCallback", "detect_nan_parameters", "detect_nan_tensors", "print_nan_gradients"]
 
@@ -62,10 +62,10 @@ class NanGuardCallback(TrainerGuard, *_BASES):  # type: ignore[misc]
 def _step(trainer: Any, module: Any, batch: Any, *index: int) -> None:
     """The forward and backward passes of one batch, with nothing logged a second time."""
     with contextlib.ExitStack() as undo:
-        patches.replace(undo, module, "log", _nothing)
+        patching.replace(undo, module, "log", _nothing)
         for optimizer in compat.optimizers_of(trainer.strategy):
             for name in compat.step_counters(optimizer):
-                patches.replace(undo, optimizer, name, _nothing)
+                patching.replace(undo, optimizer, name, _nothing)
         for metric in module.modules() if "torchmetrics" in sys.modules else ():
             if isinstance(metric, sys.modules["torchmetrics"].Metric):
                 for name in compat.state_names(metric):

@@ -8,10 +8,10 @@ from typing import Any
 
 import transformers
 
+from .base import patching, stack
 from .frameworks.transformers import compat
-from .guard import hooks
 from .guard.trainers import TrainerGuard
-from .tracing import patches, places
+from .training import events
 
 __all__ = ["NanGuardCallback"]
 
@@ -26,19 +26,19 @@ class NanGuardCallback(TrainerGuard, transformers.TrainerCallback):  # type: ign
         optimizer = kwargs["optimizer"]
         keeper = self._start(kwargs["model"], optimizer, getattr(optimizer, "scaler", None))
         # A callback is given neither the batch nor the trainer, but the trainer is its caller.
-        owners = (frame.f_locals.get("self") for frame in places.frames())
+        owners = (frame.f_locals.get("self") for frame in stack.frames())
         trainer = next((x for x in owners if isinstance(x, transformers.Trainer)), None)
         if trainer is None:
             keeper.why_no_replay = "The step was not replayed, because no Trainer was found."
             return
         self._undo = undo = contextlib.ExitStack()
         step = functools.partial(self._step, trainer, trainer.training_step)
-        patches.replace(undo, trainer, "training_step", step)
+        patching.replace(undo, trainer, "training_step", step)
         # No callback hears of an exception. Only some versions have a method around a whole epoch.
         raisers = [(trainer, "training_step"), (trainer.accelerator, "clip_grad_norm_")]
         raisers += [(optimizer, "step")]
         for owner, name in [(trainer, compat.EPOCH)] if hasattr(trainer, compat.EPOCH) else raisers:
-            patches.replace(undo, owner, name, self._detaching(getattr(owner, name)))
+            patching.replace(undo, owner, name, self._detaching(getattr(owner, name)))
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._undo is None:
@@ -67,7 +67,7 @@ class NanGuardCallback(TrainerGuard, transformers.TrainerCallback):  # type: ign
             try:
                 return method(*args, **kwargs)
             except BaseException as error:
-                if not hooks.is_replaying():
+                if not events.is_replaying():
                     self._detach(error)
                 raise
 

@@ -19,8 +19,9 @@ declare -A from_pip=(
     [newest]=""
     [middle]="torch==2.11.* jax==0.11.2"
 )
-tests=(tests/compat tests/gpu tests/guard tests/scaling tests/torch_glue tests/tracing
-    tests/frameworks/test_{jax,paddle,torch}.py)
+tests=(tests/compat tests/gpu tests/guard tests/auditing tests/scaling tests/tracing tests/training
+    tests/frameworks/{jax,numpy,paddle}/test_{adapter,tracer}.py
+    tests/frameworks/torch/test_{adapter,distributed,grad_scaler,master_weights,tracer}.py)
 
 sets=()
 while (($#)) && [[ $1 != -- ]]; do

@@ -1,3 +1,4 @@
+import inspect
 import os
 
 import pytest
@@ -15,3 +16,14 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[*HealthCheck]
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def marked():
+    """The number of the line in the calling test that ends with ``# here``."""
+
+    def find(mark="# here"):
+        lines, first = inspect.getsourcelines(inspect.stack(0)[1].frame.f_code)
+        return first + next(n for n, line in enumerate(lines) if line.rstrip().endswith(mark))
+
+    return find

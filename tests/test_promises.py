@@ -15,8 +15,9 @@ import torch
 
 import nanguard as ng
 from nanguard import cli
-from nanguard.guard import audit_result
-from nanguard.report import events, finding, plot
+from nanguard.auditing import result as audit_result
+from nanguard.report import events, finding
+from nanguard.report.render import plot
 from nanguard.torch import GradScaler, MasterWeights
 from nanguard.tracing import Trace
 from support import run_cli

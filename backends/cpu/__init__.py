@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nanguard.errors import BackendError
-from nanguard.formats import Format, format_of
-from nanguard.protocol import Buffer, HostBackend, Reader, Shortcuts, Tally
+from nanguard.base.errors import BackendError
+from nanguard.devices.formats import Format, format_of
+from nanguard.devices.protocol import Buffer, HostBackend, Reader, Shortcuts, Tally
 
 from . import openmp
 

@@ -3,8 +3,8 @@ from typing import Any
 
 import numpy as np
 
-from nanguard.formats import Format
-from nanguard.protocol import Buffer, Reader, Stats
+from nanguard.devices.formats import Format
+from nanguard.devices.protocol import Buffer, Reader, Stats
 
 def instruction_sets() -> list[str]: ...
 def has_openmp() -> bool: ...

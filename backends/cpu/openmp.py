@@ -8,7 +8,7 @@ import functools
 import os
 import sys
 
-from nanguard.errors import BackendError
+from nanguard.base.errors import BackendError
 
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among the flags in /proc/<pid>/stat.
 

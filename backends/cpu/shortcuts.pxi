@@ -6,7 +6,7 @@ cdef extern from "Python.h":
     object call "PyObject_CallFunctionObjArgs"(object function, PyObject *argument, PyObject *end)
 
 
-from nanguard.protocol import Stats
+from nanguard.devices.protocol import Stats
 
 cdef tuple STATS_FIELDS = Stats.__slots__
 

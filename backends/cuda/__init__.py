@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nanguard.errors import warn
-from nanguard.formats import FLOAT32, Format
-from nanguard.protocol import PROTOCOL, Backend, Buffer, Tally, Verdict
+from nanguard.base.errors import warn
+from nanguard.devices.formats import FLOAT32, Format
+from nanguard.devices.protocol import PROTOCOL, Backend, Buffer, Tally, Verdict
 
 from . import plan, selfcheck
 from .driver import Driver, Ticket

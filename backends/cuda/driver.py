@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nanguard.protocol import Buffer
+from nanguard.devices.protocol import Buffer
 
 from .plan import THREADS, Plan
 

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nanguard.formats import Format
-from nanguard.protocol import Buffer, Tally
+from nanguard.devices.formats import Format
+from nanguard.devices.protocol import Buffer, Tally
 
 THREADS = 256
 TILE_BYTES = THREADS * 4 * 16

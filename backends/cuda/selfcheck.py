@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nanguard.formats import FORMATS, Format
-from nanguard.protocol import Backend, Buffer
+from nanguard.devices.formats import FORMATS, Format
+from nanguard.devices.protocol import Backend, Buffer
 
 from ..reference import ReferenceBackend
 from .plan import TILE_BYTES

@@ -7,7 +7,7 @@ import struct
 import zipfile
 from collections.abc import Callable
 
-from ..errors import UnreadableError
+from ..base.errors import UnreadableError
 from . import limits
 from .stream import AsFile, Source, Stream, Window, unreadable
 

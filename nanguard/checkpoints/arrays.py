@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ..formats import format_of
-from ..frameworks.numpy import holds_text
-from ..nest import join
-from ..protocol import dense_strides
+from ..devices.formats import format_of
+from ..devices.protocol import dense_strides
+from ..frameworks.numpy.adapter import holds_text
+from ..tensors.nest import join
 from . import limits
 from .stored import Strided
 from .stream import Source

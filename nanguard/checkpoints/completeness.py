@@ -11,7 +11,7 @@ import re
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePath
 
-from ..protocol import Stats
+from ..devices.protocol import Stats
 from .discovery import Listing
 from .names import SETTINGS, WEIGHTS
 from .series import BESIDE_WEIGHTS, BY_PRODUCT, METRIC, Saved

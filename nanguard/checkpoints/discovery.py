@@ -14,9 +14,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
-from ..errors import printable
+from ..base.errors import printable
 from . import foreign, harmless, names
-from .readers import HEAD, is_distributed_index, looks_like_weights
+from .formats.table import HEAD, is_distributed_index, looks_like_weights
 from .stream import reason
 
 _SHARD_NAME = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\..*)")

@@ -13,7 +13,8 @@ from collections.abc import Iterator
 from pathlib import PurePath
 from typing import IO
 
-from . import foreign, names, readers
+from . import foreign, names
+from .formats import table
 
 SAMPLE = 4096
 _FEW_BYTES = 40
@@ -70,7 +71,7 @@ def is_harmless(name: str, file: IO[bytes]) -> bool:
     head = file.read(SAMPLE)
     if _has_signature(name, head):
         return True
-    if not head.startswith((*_PACKERS, *readers.ZIP)) and not foreign.is_tar(head):
+    if not head.startswith((*_PACKERS, *table.ZIP)) and not foreign.is_tar(head):
         return _is_text(name, head, *_later_samples(file))
     try:
         return _holds_nothing_else(name, head, file)
@@ -168,7 +169,7 @@ def _holds_nothing_else(name: str, head: bytes, file: IO[bytes]) -> bool:
 def _members(name: str, head: bytes, file: IO[bytes]) -> Iterator[tuple[str, bytes]]:
     """The name and the first bytes of each."""
     file.seek(0)
-    if head.startswith(readers.ZIP):
+    if head.startswith(table.ZIP):
         with zipfile.ZipFile(file) as archive:
             for info in archive.infolist():
                 # zipfile sets no bound on how much the other methods decompress at once.

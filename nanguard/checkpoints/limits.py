@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..errors import UnreadableError
+from ..base.errors import UnreadableError
 
 LARGEST_HEADER = 256 << 20
 """Of a zip's directory, a GGUF header, or a pickle without its arrays' bytes."""

@@ -7,9 +7,9 @@ import re
 import struct
 from collections.abc import Container, Iterator, Sequence
 
-from ..errors import UnreadableError
-from ..formats import FORMATS
-from ..protocol import Stats
+from ..base.errors import UnreadableError
+from ..devices.formats import FORMATS
+from ..devices.protocol import Stats
 from .stored import Entry, Strided
 from .stream import in_memory
 

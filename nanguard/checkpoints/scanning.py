@@ -8,15 +8,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from .. import registry
-from ..errors import UnreadableError
-from ..formats import Format
-from ..measure import Measurement, Nearby, Partial, combined, measure, tallied
-from ..protocol import Buffer, Stats, Tally
+from ..base.errors import UnreadableError
+from ..devices import registry
+from ..devices.formats import Format
+from ..devices.protocol import Buffer, Stats, Tally
 from ..report.fitting import Losses, losses
-from ..views import Piece
-from . import quantized, readers
+from ..tensors.measure import Measurement, Nearby, Partial, combined, measure, tallied
+from ..tensors.views import Piece
+from . import quantized
 from .discovery import WeightFile
+from .formats import table
 from .stored import Part, Stored, Strided
 from .stream import Progress, Stream, unreadable
 
@@ -48,7 +49,7 @@ def scan(
     try:
         with open(file.path, "rb", buffering=0) as handle:
             source = Stream(handle, os.fstat(handle.fileno()).st_size, progress)
-            entries = [(n, None if skips(n) else each) for n, each in readers.read(file, source)]
+            entries = [(n, None if skips(n) else each) for n, each in table.read(file, source)]
             tensors = list(dict.fromkeys(each for _, each in entries if isinstance(each, Stored)))
             figures = _measure(tensors, fits)
     except OSError as error:

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import UnreadableError
-from ..formats import FORMATS
-from ..protocol import Buffer
-from ..views import Coordinates, Piece, scattered
+from ..base.errors import UnreadableError
+from ..devices.formats import FORMATS
+from ..devices.protocol import Buffer
+from ..tensors.views import Coordinates, Piece, scattered
 from .stored import Box, Part, Stored, Strided, boxes
 from .stream import in_memory
 

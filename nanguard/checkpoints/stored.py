@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import UnreadableError
-from ..formats import Format
-from ..protocol import Buffer, Index, dense_strides
-from ..views import Piece, in_order, moved, shifted, unpack, unravel
+from ..base.errors import UnreadableError
+from ..devices.formats import Format
+from ..devices.protocol import Buffer, Index, dense_strides
+from ..tensors.views import Piece, in_order, moved, shifted, unpack, unravel
 from .stream import Source
 
 # A chunk is still in the core's own cache when it is measured, and is too small for the backend

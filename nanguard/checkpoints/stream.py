@@ -15,7 +15,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from ..errors import UnreadableError
+from ..base.errors import UnreadableError
 
 Progress = Callable[[int], object]
 """Hears how many more bytes of a file have been read."""

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .. import __version__
-from ..errors import BackendError, printable
+from ..base.errors import BackendError, printable
 from . import backends, demo, diff, plot, run, scan
 from .status import INTERRUPTED, UNCHECKED
 

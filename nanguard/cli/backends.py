@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import argparse
 
-from .. import dispatch, registry
-from ..protocol import Backend
-from ..report.document import Document, Fields, Line, Row, Table, Tone, show
+from ..devices import dispatch, registry
+from ..devices.protocol import Backend
+from ..report.render.document import Document, Fields, Line, Row, Table, Tone, show
 from .status import CLEAN, FAILED
 
 _TONES: dict[str, Tone] = {"passed": "plain", "skipped": "dim", "FAILED": "bad"}

@@ -14,10 +14,10 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from ..base.errors import NonFiniteError
 from ..checks import check, scan
-from ..errors import NonFiniteError
 from ..report import Report
-from ..report.document import Row, Table, show
+from ..report.render.document import Row, Table, show
 from ..scaling import unscale
 from ..tracing import explain
 from .status import CLEAN, UNCHECKED

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import math
 
-from ..report.document import show
+from ..report.render.document import show
 from .status import CLEAN, FAILED, UNCHECKED
 
 

@@ -7,9 +7,10 @@ import importlib.util
 import io
 from pathlib import Path
 
-from ..errors import printable
-from ..report import events, plot
-from ..report.summary import plural
+from ..base.errors import printable
+from ..report import events
+from ..report.render import plot
+from ..report.render.summary import plural
 from .status import CLEAN
 
 

@@ -10,12 +10,12 @@ import sys
 import threading
 import traceback
 
-from ..errors import NonFiniteError
+from ..base.errors import NonFiniteError
+from ..base.patching import is_pool_thread
 from ..report import Level
 from ..report import finding as findings
-from ..report.document import Fields, Line, show
+from ..report.render.document import Fields, Line, show
 from ..tracing import Trace
-from ..tracing.patches import is_pool_thread
 from .status import CLEAN, NON_FINITE
 
 _OPTIONS = {

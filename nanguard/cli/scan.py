@@ -8,9 +8,9 @@ import functools
 import sys
 from collections.abc import Callable, Iterator
 
-from .. import registry
+from ..devices import registry
 from ..report import Level, fitting
-from ..survey import Survey
+from ..report.builder import Survey
 from .status import CLEAN, NON_FINITE, UNCHECKED
 
 
@@ -50,7 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from .. import checkpoints, cluster
+    from .. import checkpoints
+    from ..checkpoints import cluster
 
     level = Level.parse(arguments.level, "--level")
     fits = None if arguments.fits is None else fitting.target(arguments.fits, "--fits")

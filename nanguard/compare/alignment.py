@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator
 from types import NoneType
 from typing import NamedTuple
 
-from ..protocol import Stats
+from ..devices.protocol import Stats
 from ..report import events, storage
 from ..tracing.opnames import canonical
 

@@ -6,10 +6,10 @@ import os
 import re
 from typing import NamedTuple
 
-from ..formats import FORMATS, Range, range_of
-from ..protocol import Stats
+from ..devices.formats import FORMATS, Range, range_of
+from ..devices.protocol import Stats
 from ..report.finding import short_path
-from ..report.summary import is_float, largest, number, plural
+from ..report.render.summary import is_float, largest, number, plural
 from .alignment import Op, ops, paired
 from .result import Comparison, Difference, Kind, Tolerance
 

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from ..protocol import Stats
+from ..devices.protocol import Stats
 from ..report import storage
-from ..report.document import Document, Fields, Line, Row, Table
-from ..report.summary import plural, stats_row, stats_table, unread_fields
+from ..report.render.document import Document, Fields, Line, Row, Table
+from ..report.render.summary import plural, stats_row, stats_table, unread_fields
 
 VERSION = 1
 

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from ..checkpoints import limits
 from ..checkpoints.stored import Box, Stored, boxes
-from ..formats import FORMATS, Format, Range, range_of
-from ..protocol import Buffer, Index
+from ..devices.formats import FORMATS, Format, Range, range_of
+from ..devices.protocol import Buffer, Index
 from ..report.fitting import Losses, losses
-from ..report.summary import number
-from ..views import shifted, unravel
+from ..report.render.summary import number
+from ..tensors.views import shifted, unravel
 from .result import Difference, Kind, Tolerance
 
 _REGION = 1 << 21  # Large, because each region of a transposed tensor takes a pass over it.

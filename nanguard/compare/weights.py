@@ -9,13 +9,14 @@ import re
 from collections.abc import Iterable
 from pathlib import PurePath
 
-from ..checkpoints import Listing, find, readers, series
+from ..base.errors import UnreadableError
+from ..checkpoints import Listing, find, series
+from ..checkpoints.formats import table
 from ..checkpoints.stored import Stored
 from ..checkpoints.stream import Reopened, unreadable
-from ..errors import UnreadableError
-from ..nest import join
-from ..report.summary import plural, shape_text
-from ..survey import UNNAMED
+from ..report.builder import UNNAMED
+from ..report.render.summary import plural, shape_text
+from ..tensors.nest import join
 from . import values
 from .result import Comparison, Difference, Tolerance
 
@@ -83,7 +84,7 @@ def _tensors(path: str, listing: Listing, side: str, result: Comparison) -> tupl
     found: list[tuple[str, str, Stored | str]] = []
     for file in listing.files:
         try:
-            entries = readers.read(file, Reopened(file.path, None))
+            entries = table.read(file, Reopened(file.path, None))
         except OSError as error:
             entries = [("", unreadable(error).reason)]
         stem = str(PurePath(file.label).with_suffix("")) if len(listing.files) > 1 else UNNAMED

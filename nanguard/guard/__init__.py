@@ -1,7 +1,6 @@
-"""``Guard``, which watches training steps, and ``audit``, which watches an evaluation."""
+"""``Guard``, which watches training steps."""
 
-from .auditing import audit
 from .guard import Guard
-from .incident import Incident
+from .incidents.incident import Incident
 
-__all__ = ["Guard", "Incident", "audit"]
+__all__ = ["Guard", "Incident"]

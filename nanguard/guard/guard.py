@@ -9,10 +9,11 @@ from typing import Any, ParamSpec, TypeVar
 
 from ..report import storage
 from ..scaling.rule import require_count
-from . import hooks, layers
-from .incident import Incident
-from .keeper import Keeper, PathLike, Settings, Streak
-from .subject import Subject
+from ..training import events
+from ..training.model_state import Subject
+from . import layers
+from .incidents.incident import Incident
+from .state import Keeper, PathLike, Settings, Streak
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -77,7 +78,7 @@ class Guard:
         @functools.wraps(function, updated=())
         def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
             keeper = self._keeper
-            if keeper.call is not None or hooks.is_replaying():  # It is part of a larger step.
+            if keeper.call is not None or events.is_replaying():  # It is part of a larger step.
                 return function(*args, **kwargs)
             step, self._step = self._step, self._step + 1
             call = keeper.begin(step, streak, function, args, kwargs)

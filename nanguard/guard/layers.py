@@ -7,11 +7,11 @@ import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from .. import nest
 from ..checks import scan
-from ..report.summary import is_float, largest
-from . import hooks
-from .subject import Subject
+from ..report.render.summary import is_float, largest
+from ..tensors import nest
+from ..training import events
+from ..training.model_state import Subject
 
 
 class Outputs:
@@ -29,7 +29,7 @@ class Outputs:
             undo.callback(subject.kit.on_output(module, functools.partial(self._saw, name)))
 
     def _saw(self, name: str, output: Any) -> None:
-        if hooks.is_replaying():
+        if events.is_replaying():
             return
         # The first only: the others are caches, and masks that hold the least number there is.
         leaves = (value for _, value in nest.plain_leaves(output))

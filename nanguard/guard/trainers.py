@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from .incident import Incident
-from .keeper import Keeper, PathLike, Settings, Streak
-from .subject import Subject
+from ..training.model_state import Subject
+from .incidents.incident import Incident
+from .state import Keeper, PathLike, Settings, Streak
 
 
 class TrainerGuard:

@@ -2,7 +2,7 @@
 
 from .levels import Level
 from .log import announce
+from .render.summary import error_message
 from .report import Report
-from .summary import error_message
 
 __all__ = ["Level", "Report", "announce", "error_message"]

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..errors import warn
+from ..base.errors import warn
 from . import storage
 
 VERSION = 1

@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from types import NoneType
 from typing import IO, Any
 
-from ..protocol import Stats
-from . import document, storage
-from .document import Document, Fields, Line
-from .summary import stats_row, stats_table
+from ..devices.protocol import Stats
+from . import storage
+from .render import document
+from .render.document import Document, Fields, Line
+from .render.summary import stats_row, stats_table
 
 VERSION = 1
 

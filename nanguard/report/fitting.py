@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from ..formats import FORMATS, Format, range_of
-from ..protocol import Buffer
-from .document import Document, Line, Row, Table
-from .summary import largest, number, plural, shape_text
+from ..devices.formats import FORMATS, Format, range_of
+from ..devices.protocol import Buffer
+from .render.document import Document, Line, Row, Table
+from .render.summary import largest, number, plural, shape_text
 
 if TYPE_CHECKING:
     from .report import Report

@@ -6,9 +6,9 @@ import logging
 import sys
 from typing import TYPE_CHECKING
 
-from . import summary
-from .document import Document, Line, as_text, show
 from .levels import Level
+from .render import summary
+from .render.document import Document, Line, as_text, show
 
 if TYPE_CHECKING:
     from .report import Report

@@ -7,8 +7,8 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ..protocol import Stats, Tally
-from ..views import Shard
+from ..devices.protocol import Stats, Tally
+from ..tensors.views import Shard
 from .report import Report
 
 

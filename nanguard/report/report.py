@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from types import MappingProxyType
 from typing import IO, Any, NoReturn
 
-from ..measure import Nearby
-from ..protocol import Stats
-from . import document, fitting, report_json, series, summary
+from ..devices.protocol import Stats
+from ..tensors.measure import Nearby
+from . import fitting, report_json, series
 from .levels import Level
+from .render import document, summary
 
 
 class Report(Mapping[str, Stats]):
@@ -108,6 +109,6 @@ class Report(Mapping[str, Stats]):
         return document.as_html(self._describe(Level.WARN))
 
     def __rich__(self) -> object:
-        from .terminal import Fitted
+        from .render.terminal import Fitted
 
         return Fitted(self._describe(Level.WARN))

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from types import NoneType
 from typing import TYPE_CHECKING, Any
 
-from ..protocol import Stats
+from ..devices.protocol import Stats
 from .fitting import Fit, Losses, target
 from .series import Checkpoint, last_clean
 from .storage import NUMBER, field, parse, stats_from_data, stats_to_data

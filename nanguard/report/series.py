@@ -7,9 +7,9 @@ from collections.abc import Container, Mapping, Sequence
 from pathlib import PurePath
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..protocol import Stats
-from .document import Document, Fields, Line, Row, Table, Tone
-from .summary import headline, is_float, largest, number, unread_fields
+from ..devices.protocol import Stats
+from .render.document import Document, Fields, Line, Row, Table, Tone
+from .render.summary import headline, is_float, largest, number, unread_fields
 
 if TYPE_CHECKING:
     from .report import Report

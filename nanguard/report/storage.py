@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from types import NoneType
 from typing import Any
 
-from ..protocol import Stats
+from ..devices.protocol import Stats
 
 NUMBER = (int, float, NoneType)
 _STATS_FIELDS: dict[str, tuple[type, ...]] = {

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from .. import nest, registry
-from ..errors import quoted
-from ..formats import FLOAT32, FORMATS, Format
-from ..measure import measure
-from ..protocol import Buffer
-from ..views import View
+from ..base.errors import quoted
+from ..devices import registry
+from ..devices.formats import FLOAT32, FORMATS, Format
+from ..devices.protocol import Buffer
+from ..tensors import nest
+from ..tensors.measure import measure
+from ..tensors.views import View
 
 _FLOAT32 = np.finfo(np.float32)
 _SMALLEST_FACTOR, _LARGEST_FACTOR = float(_FLOAT32.smallest_subnormal), float(_FLOAT32.max)

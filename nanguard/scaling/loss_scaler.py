@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import distributed, nest
-from ..protocol import Verdict
+from ..base import ranks
+from ..devices.protocol import Verdict
 from ..report import storage
-from ..survey import Survey
+from ..report.builder import Survey
+from ..tensors import nest
 from . import unscaling
 from .overflow import incurable
 from .rule import LARGEST_SCALE, Rule, State, require_count, require_number
@@ -57,7 +58,7 @@ class LossScaler:
             growth_factor, backoff_factor, growth_interval, hysteresis, min_scale, max_scale
         )
         self._state = _starting(self._rule, "init_scale", init_scale)
-        distributed.validate(group)
+        ranks.validate(group)
         self._group = group
         self.consecutive_skips = self.total_skips = self._skips_at_min_scale = 0
         self.last_overflow = ()
@@ -103,8 +104,8 @@ class LossScaler:
         if found_inf is None or isinstance(found_inf, (str, bytes, list, tuple, Mapping)):
             raise TypeError(f"found_inf must be true or false, not {type(found_inf).__name__}")
         found = bool(found_inf)
-        if not self._is_agreed and distributed.is_running():
-            found = distributed.on_any_rank(found, self._group)
+        if not self._is_agreed and ranks.is_running():
+            found = ranks.on_any_rank(found, self._group)
         for verdict, grads in self._unread:
             if verdict:
                 self._note_overflow(grads)
@@ -180,13 +181,13 @@ class LossScaler:
                 "a LossScaler's own scale would be fixed when this function is compiled; inside "
                 "jit, pass scaler.state in, and use nanguard.unscale and scaler.next_state"
             )
-        if not (isinstance(found, bool) or distributed.is_running()):
+        if not (isinstance(found, bool) or ranks.is_running()):
             self._unread.append((found, grads))  # Reading it now would wait for the device.
             return found  # type: ignore[no-any-return]
         if found:
             self._note_overflow(grads)
-        self._is_agreed = distributed.is_running()
-        return distributed.on_any_rank(found, self._group) if self._is_agreed else bool(found)
+        self._is_agreed = ranks.is_running()
+        return ranks.on_any_rank(found, self._group) if self._is_agreed else bool(found)
 
     def _note_overflow(self, grads: Any) -> None:
         is_first, leaves = self._survey is None, list(nest.walk(grads, gradients=True))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..errors import NonFiniteError, quoted
+from ..base.errors import NonFiniteError, quoted
 from ..report import Report
 
 _MOST_NAMES = 5

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..dispatch import Job
-from ..errors import quoted
-from ..protocol import Buffer
+from ..base.errors import quoted
+from ..devices.dispatch import Job
+from ..devices.protocol import Buffer
 
 _MOST_WORK: Any = 100_000  # The exact test is NP-hard. Views made by slicing take a few steps.
 

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
-from .. import dispatch, frameworks, nest, shortcuts
+from ..base.errors import UnreadableError, quoted
 from ..checks import all_finite
-from ..dispatch import Job
-from ..errors import UnreadableError, quoted
-from ..formats import Format, format_of
-from ..frameworks.base import Adapter, Destination, Role, Tracing, unknown_dtype
-from ..nest import Leaf
-from ..protocol import Buffer, Verdict
+from ..devices import dispatch
+from ..devices.dispatch import Job
+from ..devices.formats import Format, format_of
+from ..devices.protocol import Buffer, Verdict
+from ..tensors import fast_path, frameworks, nest
+from ..tensors.adapter import Adapter, Destination, Role, Tracing, unknown_dtype
+from ..tensors.nest import Leaf
 from .arguments import read_dtype, read_scale, result_format, scale_value
 from .overlap import distinct
 
@@ -30,11 +31,11 @@ def unscale_(x: Any, scale: Any) -> Verdict:
     the answer waits for the device only when it is read as a bool.
     """
     try:
-        if (found := shortcuts.unscale_(x, scale)) is not None:
+        if (found := fast_path.unscale_(x, scale)) is not None:
             return found
         batch, leaves = _Batch(read_scale(scale)), list(nest.walk(x, gradients=True))
         require_declared(leaves)
-        if (found := shortcuts.unscale_([leaf.value for leaf in leaves], batch.scale)) is not None:
+        if (found := fast_path.unscale_([leaf.value for leaf in leaves], batch.scale)) is not None:
             return found
     except (KeyboardInterrupt, SystemExit) as interrupt:
         interrupt.add_note(_INTERRUPTED)

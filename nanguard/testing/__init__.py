@@ -13,9 +13,9 @@ from unittest import SkipTest
 
 from numpy.typing import NDArray
 
-from .. import registry
-from ..errors import BackendError
-from ..protocol import Backend, defines
+from ..base.errors import BackendError
+from ..devices import registry
+from ..devices.protocol import Backend, defines
 from . import cases
 from .subject import Subject
 

@@ -9,9 +9,10 @@ from unittest import SkipTest
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import checks, dispatch
-from ..formats import FORMATS
-from ..protocol import defines
+from .. import checks
+from ..devices import dispatch
+from ..devices.formats import FORMATS
+from ..devices.protocol import defines
 from ..scaling import unscale, unscale_
 from .expected import as_float64, assert_same_values, assert_stats, require, unscaled
 from .subject import Subject

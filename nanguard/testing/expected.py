@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ..protocol import Stats
+from ..devices.protocol import Stats
 
 
 def require(condition: object, message: str) -> None:

@@ -9,11 +9,13 @@ from unittest import SkipTest
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import checks, dispatch, nest
-from ..formats import FORMATS
-from ..measure import any_nonfinite, measure
-from ..protocol import Backend, Buffer, defines
+from .. import checks
+from ..devices import dispatch
+from ..devices.formats import FORMATS
+from ..devices.protocol import Backend, Buffer, defines
 from ..scaling import unscale, unscale_
+from ..tensors import nest
+from ..tensors.measure import any_nonfinite, measure
 from .expected import as_float64, assert_same_values, assert_stats, require, unscaled
 
 

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from ..errors import NonFiniteError, warn
+from ..base.errors import NonFiniteError, warn
 from ..report import Level
 from ..report.finding import Event, Finding
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
-import importlib
 import importlib.abc
 import importlib.machinery
 import sys
@@ -14,9 +13,9 @@ from types import ModuleType
 from typing import Any
 
 from .. import checks
+from ..base import framework_table, patching
 from ..report.finding import Finding
 from ..scaling import loss_scaler
-from . import patches
 from .session import Session
 
 _FRAMEWORKS = ("numpy", "torch", "jax", "paddle")
@@ -37,11 +36,11 @@ def attached(session: Session, *, first: bool = True) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if first:
             stack.enter_context(_hooks())
-            if outer := patches.current():  # Or it would trace our own looks at tensors.
+            if outer := patching.current():  # Or it would trace our own looks at tensors.
                 stack.callback(lambda: outer.set_step(outer.step))
                 outer.is_on = False
-        patches.local.sessions.append(session)
-        stack.callback(patches.local.sessions.remove, session)
+        patching.local.sessions.append(session)
+        stack.callback(patching.local.sessions.remove, session)
         _stacks.of[session] = stack, first
         stack.callback(_stacks.of.pop, session)
         for name in _FRAMEWORKS if first else list(session.tracers):
@@ -55,7 +54,7 @@ def _attach(session: Session, name: str) -> None:
     stack, first = _stacks.of[session]
     with session.containing(f"all of {name}"):
         if is_new:
-            session.tracers[name] = importlib.import_module(f"{__package__}.{name}").TRACER(session)
+            session.tracers[name] = framework_table.load(name, "tracer").TRACER(session)
         stack.enter_context(session.tracers[name].running(first=first or is_new))
 
 
@@ -70,7 +69,7 @@ def _in_thread(session: Session, function: Callable[..., Any]) -> Callable[..., 
 
 def _start(session: Session, start: Any, thread: Any) -> Any:
     # A pool's workers outlive the trace, so their tasks are traced one by one instead.
-    if not patches.is_pool_thread(thread):
+    if not patching.is_pool_thread(thread):
         run = _in_thread(session, thread.run)
 
         def run_once() -> None:
@@ -103,7 +102,7 @@ class _ImportWatcher(importlib.abc.MetaPathFinder):
             def execute(module: ModuleType) -> None:
                 del loader.exec_module
                 loader.exec_module(module)
-                for session in patches.local.sessions:
+                for session in patching.local.sessions:
                     if session.is_open and name not in session.tracers:
                         _attach(session, name)
 
@@ -111,10 +110,10 @@ class _ImportWatcher(importlib.abc.MetaPathFinder):
         return spec
 
 
-@patches.shared
+@patching.shared
 def _hooks(undo: contextlib.ExitStack) -> None:
-    patches.wrap(undo, threading.Thread, "start", None, _start)
-    patches.wrap(undo, concurrent.futures.ThreadPoolExecutor, "submit", None, _submit)
+    patching.wrap(undo, threading.Thread, "start", None, _start)
+    patching.wrap(undo, concurrent.futures.ThreadPoolExecutor, "submit", None, _submit)
     watcher = _ImportWatcher()
     sys.meta_path.insert(0, watcher)
     undo.callback(lambda: sys.meta_path.remove(watcher) if watcher in sys.meta_path else None)
@@ -125,7 +124,7 @@ def _hooks(undo: contextlib.ExitStack) -> None:
 
 
 def _check_failed(tensors: dict[str, Any]) -> Finding | None:
-    session = patches.current()
+    session = patching.current()
     if session is None or not session.is_on:
         return None
     with session.containing("check"):
@@ -136,6 +135,6 @@ def _check_failed(tensors: dict[str, Any]) -> Finding | None:
 
 
 def _overflowed(scaler: object, gives_up: bool, gradients: Any) -> None:
-    if (session := patches.current()) is not None:
+    if (session := patching.current()) is not None:
         with session.containing("the scaler's step"):
             session.training.skipped(scaler, gradients, is_hopeless=gives_up)

@@ -6,8 +6,8 @@ import re
 import traceback
 from typing import TYPE_CHECKING
 
-from ..errors import NonFiniteError
-from . import places
+from ..base import stack as places
+from ..base.errors import NonFiniteError
 
 if TYPE_CHECKING:
     from .session import Harm, Session

@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 
-from ..errors import printable
-from ..frameworks.private import Unsupported
+from ..base import stack
+from ..base.errors import printable
+from ..base.private import Unsupported
 from ..report.finding import Event, Finding
-from ..report.summary import plural
-from . import places
-from .causes import Cause
+from ..report.render.summary import plural
+from .causes.rules import Cause
 
 _MOST_KEPT = 64
 _MOST_CANDIDATES = 3
@@ -26,7 +26,7 @@ class Gaps:
         if not isinstance(error, Unsupported):
             what = f"{op} ran untraced, because {_reason(error)}"
             with contextlib.suppress(Exception):  # This may be what failed.
-                site = places.here(op)
+                site = stack.here(op)
                 line = site.line or site.inside
         file, number = line or (None, None)
         if len(self.events) < _MOST_KEPT:

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import dispatch
-from ..measure import measure
-from ..protocol import Buffer
-from ..views import View
+from ..devices import dispatch
+from ..devices.protocol import Buffer
+from ..tensors.measure import measure
+from ..tensors.views import View
 
 LARGEST_COPIED = 1 << 22
 """In elements. A larger tensor is known by its figures alone."""

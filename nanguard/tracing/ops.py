@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..base import stack
+from ..base.stack import Site
 from ..report.finding import Event, Finding, short_path
-from . import places
 from .operands import Kinds, Operand
-from .places import Site
 
 if TYPE_CHECKING:
-    from .causes import Cause
+    from .causes.rules import Cause
     from .session import Session
 
 Probe = Callable[[Sequence[NDArray[np.bool_] | None]], Sequence[Operand]]
@@ -97,7 +97,7 @@ class Op:
         site = self.site
         arose = "came in" if site.op == "input" else f"arose in {self.title()}"
         event = self.event(f"{kinds.word()} {arose}", phase)
-        line: places.Line | None = site.line or site.inside
+        line: stack.Line | None = site.line or site.inside
         inside = site.inside if site.line else None
         shown = [] if brief or self.enters else self.inputs
         return Finding(

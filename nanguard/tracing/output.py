@@ -6,15 +6,15 @@ import logging
 import re
 from collections.abc import Hashable, Sequence
 
-from ..formats import FLOAT16_OVERFLOW
-from ..protocol import Stats
+from ..devices.formats import FLOAT16_OVERFLOW
+from ..devices.protocol import Stats
 from ..report import Level, storage
 from ..report import finding as findings
-from ..report.document import Line
 from ..report.events import LogFile
 from ..report.finding import Finding
 from ..report.log import LOGGER, log
-from ..report.summary import largest, number
+from ..report.render.document import Line
+from ..report.render.summary import largest, number
 from .operands import Operand
 from .ops import Op
 from .options import Options

@@ -14,20 +14,21 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
-from .. import frameworks, nest
-from ..errors import NonFiniteError, UnreadableError, warn
-from ..measure import any_nonfinite
+from ..base import stack as places
+from ..base.errors import NonFiniteError, UnreadableError, warn
+from ..base.stack import Site
 from ..report import Level, Report
 from ..report.finding import Finding
-from . import gaps, places
-from .blame import Blame
+from ..tensors import frameworks, nest
+from ..tensors.measure import any_nonfinite
+from . import gaps
+from .blame.ledger import Mark, Trail
+from .blame.rules import Blame
 from .crashes import Crashes
-from .ledger import Mark, Trail
 from .operands import Kinds, Operand
 from .ops import Op
 from .options import Options
 from .output import Output
-from .places import Site
 from .training import Training
 
 _SMALLEST_FLOAT16_EPSILON = 2.0**-25

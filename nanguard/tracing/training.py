@@ -6,8 +6,8 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
+from ..base.errors import UnreadableError
 from ..checks import all_finite
-from ..errors import UnreadableError
 
 if TYPE_CHECKING:
     from .session import Harm, Session

@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import nanguard as ng
-from nanguard import registry, testing
-from nanguard.formats import FORMATS
+from nanguard import testing
+from nanguard.devices import registry
+from nanguard.devices.formats import FORMATS
 from nanguard_backends.cpu import CpuBackend, _native
 from support import assert_same_values, assert_stats, unscaled, values
 from support.arrays import EVERY

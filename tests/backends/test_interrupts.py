@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nanguard as ng
-from nanguard import registry
+from nanguard.devices import registry
 from nanguard_backends.reference import ReferenceBackend
 from support import run_python
 

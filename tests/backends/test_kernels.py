@@ -7,9 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nanguard as ng
-from nanguard import registry, testing
-from nanguard.formats import FORMATS
-from nanguard.protocol import Buffer
+from nanguard import testing
+from nanguard.devices import registry
+from nanguard.devices.formats import FORMATS
+from nanguard.devices.protocol import Buffer
 from nanguard_backends.cpu import CpuBackend, _native
 from nanguard_backends.reference import ReferenceBackend
 from support import INF, NAN, as_float64, assert_same_values, assert_stats, unscaled, values

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import nanguard as ng
-from nanguard.protocol import Buffer
+from nanguard.devices.protocol import Buffer
 from nanguard_backends.cpu import CpuBackend, _native
 from support import NAN, run_python, values
 
@@ -57,10 +57,10 @@ def test_large_tensors_use_threads_and_small_ones_do_not():
 def test_one_openmp_runtime_is_shared_with_torch(imports):
     run_python(f"""
         import {imports}
-        import nanguard.registry
+        from nanguard.devices import registry
         for count in (3, 1):
             torch.set_num_threads(count)
-            assert nanguard.registry.require("cpu").threads() == str(count)
+            assert registry.require("cpu").threads() == str(count)
     """)
 
 
@@ -138,7 +138,7 @@ def test_scanning_a_file_imports_nothing_while_a_fork_may_come(tmp_path):
     np.savez(tmp_path / "a.npz", w=np.array([1, NAN]))
     code = """
         import sys, nanguard
-        from nanguard import forks
+        from nanguard.base import forks
 
         class Watcher:
             def find_spec(self, name, *_):

@@ -12,7 +12,7 @@ import torch
 
 import nanguard as ng
 from nanguard import checkpoints
-from nanguard.survey import Survey
+from nanguard.report.builder import Survey
 from support import INF, NAN, assert_stats, values
 
 

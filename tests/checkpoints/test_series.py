@@ -9,7 +9,7 @@ import safetensors.numpy
 
 import nanguard as ng
 from nanguard.cli import main
-from nanguard.formats import FORMATS
+from nanguard.devices.formats import FORMATS
 from support import INF, NAN, values
 
 

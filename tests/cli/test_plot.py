@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import nanguard as ng
-from nanguard.report import events, plot
+from nanguard.report import events
+from nanguard.report.render import plot
 from support import NAN, run_cli
 
 

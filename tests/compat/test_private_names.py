@@ -13,7 +13,7 @@ import torch
 from torchmetrics import MeanMetric
 
 import nanguard as ng
-from nanguard.frameworks import private
+from nanguard.base import private
 from nanguard.frameworks.lightning import compat as of_lightning
 from nanguard.lightning import NanGuardCallback
 from support import run, run_python

@@ -88,7 +88,7 @@ def with_numpy(ng):
 
 
 def try_without(hidden):
-    from nanguard.frameworks import private
+    from nanguard.base import private
 
     resolve, read, last = private.resolve, private.read, hidden.rpartition(".")[2]
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from nanguard import registry
+from nanguard.devices import registry
 from nanguard_backends.cuda import CudaBackend, driver
 from support.host_gpu import HostGpu
 

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 
 import nanguard as ng
 from nanguard import testing
-from nanguard.formats import FORMATS
+from nanguard.devices.formats import FORMATS
 from nanguard_backends.cuda import driver
 from support import INF, NAN, assert_same_values, unscaled, values
 from support.arrays import strided_arrays

@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 
-from nanguard import registry
+from nanguard.devices import registry
 from nanguard_backends.cuda import CudaBackend
 from nanguard_backends.cuda.driver import Driver
 

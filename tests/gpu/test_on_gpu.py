@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import nanguard as ng
-from nanguard import registry, testing
+from nanguard import testing
+from nanguard.devices import registry
 from support import NAN, assert_same_values, unscaled, values
 
 if registry.backend_for("cuda") is None and not os.environ.get("REQUIRE_GPU"):

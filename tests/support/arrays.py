@@ -3,7 +3,7 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from nanguard.formats import FORMATS
+from nanguard.devices.formats import FORMATS
 from support import INF, NAN, values
 
 EVERY = [

@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec
 
 import nanguard as ng
 from nanguard import tracing
-from nanguard.tracing import blame
+from nanguard.tracing.blame import rules as blame
 from support import run_cli
 
 INCOMPLETE = "the trace is incomplete, and may have missed a bad value"
@@ -161,7 +161,7 @@ def test_wherever_the_tracer_fails_the_program_gets_its_results(program, value):
 
 def test_the_command_says_so_though_warnings_are_off(tmp_path):
     (tmp_path / "train.py").write_text(
-        "import warnings, numpy as np, nanguard.tracing.numpy as tracer\n"
+        "import warnings, numpy as np, nanguard.frameworks.numpy.tracer as tracer\n"
         "warnings.simplefilter('ignore')\n"
         "tracer.NumpyTracer.hear = None\n"
         "print(np.log(np.zeros(1)))\n"

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import nanguard as ng
-from nanguard.tracing import places
+from nanguard.base import stack as places
 from support import NAN, run_cli
 from support.programs import remedied
 

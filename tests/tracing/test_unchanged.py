@@ -13,7 +13,7 @@ from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.flop_counter import FlopCounterMode
 
 import nanguard as ng
-from nanguard.tracing import patches
+from nanguard.base import patching as patches
 from support import NAN
 
 pytestmark = pytest.mark.filterwarnings(

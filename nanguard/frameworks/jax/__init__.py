@@ -1,1 +1,1 @@
-"""JAX: its adapter, and the private names that nanguard relies on."""
+"""JAX."""

@@ -10,13 +10,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ... import registry
-from ...errors import UnreadableError
-from ...formats import Format, format_of
-from ...protocol import Buffer, Index, Reader
-from ...views import Composite, Piece, View, moved, pieces_of
-from .. import dlpack
-from ..base import Adapter, Destination, Member, Node, Tracing, has_backend, unknown_dtype, via_host
+from ...base.errors import UnreadableError
+from ...devices import registry
+from ...devices.formats import Format, format_of
+from ...devices.protocol import Buffer, Index, Reader
+from ...tensors.adapter import (
+    Adapter,
+    Destination,
+    Member,
+    Node,
+    Tracing,
+    has_backend,
+    unknown_dtype,
+    via_host,
+)
+from ...tensors.foreign import dlpack
+from ...tensors.views import Composite, Piece, View, moved, pieces_of
 from . import pytrees
 
 _ALIGNMENT = 64  # JAX adopts host memory without a copy only if it is aligned to this.

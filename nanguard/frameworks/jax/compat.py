@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from ..private import PrivateNames, Unsupported
+from ...base.private import PrivateNames, Unsupported
 
 NAMES = PrivateNames("jax")
 _TRACING = "JAX's operations are not traced"

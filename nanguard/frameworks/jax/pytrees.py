@@ -8,8 +8,8 @@ from typing import Any
 
 import jax
 
-from .. import containers, objects
-from ..base import Attributes, Member, Node, Role
+from ...tensors import containers, objects
+from ...tensors.adapter import Attributes, Member, Node, Role
 
 _LEARNED_FIELDS = ("params", "grads")
 

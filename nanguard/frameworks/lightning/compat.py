@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..private import PrivateNames, always
+from ...base.private import PrivateNames, always
 
 NAMES = PrivateNames("lightning", "pytorch_lightning")
 METRICS = PrivateNames("torchmetrics")

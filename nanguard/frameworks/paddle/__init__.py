@@ -1,1 +1,1 @@
-"""Paddle: its adapter, and the private names that nanguard relies on."""
+"""Paddle."""

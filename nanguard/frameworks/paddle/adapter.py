@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 import paddle
 
-from ... import registry
-from ...errors import UnreadableError
-from ...formats import FORMATS, Format
-from ...protocol import Buffer, Reader
-from ...views import View, sparse
-from .. import objects
-from ..base import (
+from ...base.errors import UnreadableError
+from ...devices import registry
+from ...devices.formats import FORMATS, Format
+from ...devices.protocol import Buffer, Reader
+from ...tensors import objects
+from ...tensors.adapter import (
     NO_ATTRIBUTES,
     Adapter,
     Attributes,
@@ -29,6 +28,7 @@ from ..base import (
     unknown_dtype,
     via_host,
 )
+from ...tensors.views import View, sparse
 from . import compat
 
 

@@ -6,7 +6,7 @@ import copy
 import re
 from typing import Any
 
-from ..private import PrivateNames, always, require
+from ...base.private import PrivateNames, always, require
 
 NAMES = PrivateNames("paddle")
 _find, _attribute = NAMES.find, NAMES.attribute

@@ -1,1 +1,1 @@
-"""torch: its adapter, and the private names that nanguard relies on."""
+"""torch."""

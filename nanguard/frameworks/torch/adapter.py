@@ -8,13 +8,12 @@ from typing import Any
 
 import torch
 
-from ... import registry
-from ...errors import UnreadableError
-from ...formats import Format
-from ...protocol import Buffer, Exchange, Reader
-from ...views import Shard, View
-from .. import dlpack
-from ..base import (
+from ...base.errors import UnreadableError
+from ...base.private import Missing
+from ...devices import registry
+from ...devices.formats import Format
+from ...devices.protocol import Buffer, Exchange, Reader
+from ...tensors.adapter import (
     NO_ATTRIBUTES,
     Adapter,
     Attributes,
@@ -26,7 +25,8 @@ from ..base import (
     has_backend,
     model_members,
 )
-from ..private import Missing
+from ...tensors.foreign import dlpack
+from ...tensors.views import Shard, View
 from . import attributes, compat, memory, quantized
 
 _DTYPES = {fmt: dtype for dtype, fmt in memory.FORMAT_OF.items()}

@@ -10,8 +10,8 @@ import torch
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from .. import objects
-from ..base import NO_ATTRIBUTES, Attributes, Deferred, Member, Role, join
+from ...tensors import objects
+from ...tensors.adapter import NO_ATTRIBUTES, Attributes, Deferred, Member, Role, join
 from ..lightning import compat as metrics
 from . import compat, memory, quantized, script
 

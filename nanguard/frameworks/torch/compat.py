@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ..private import Missing, PrivateNames, Unsupported, always
+from ...base.private import Missing, PrivateNames, Unsupported, always
 
 NAMES = PrivateNames("torch")
 _find, _attribute = NAMES.find, NAMES.attribute

@@ -11,10 +11,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ...errors import UnreadableError
-from ...formats import FORMATS
-from ...protocol import Buffer
-from ...views import (
+from ...base.errors import UnreadableError
+from ...base.private import require
+from ...devices.formats import FORMATS
+from ...devices.protocol import Buffer
+from ...tensors.adapter import has_backend, unknown_dtype, via_host
+from ...tensors.views import (
     Composite,
     Coordinates,
     Piece,
@@ -26,8 +28,6 @@ from ...views import (
     sparse,
     unpack,
 )
-from ..base import has_backend, unknown_dtype, via_host
-from ..private import require
 from . import compat
 
 PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from ...errors import UnreadableError
-from ..base import Member, Refusal, Role
+from ...base.errors import UnreadableError
+from ...tensors.adapter import Member, Refusal, Role
 from . import compat, memory
 
 _OWN_WRAPPERS = tuple(

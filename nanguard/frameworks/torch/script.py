@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ..base import Deferred, Member, Refusal, Role, join
-from ..private import Unsupported
+from ...base.private import Unsupported
+from ...tensors.adapter import Deferred, Member, Refusal, Role, join
 from . import compat
 
 # torch is removing TorchScript, and no other model may depend on these names.

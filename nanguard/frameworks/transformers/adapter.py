@@ -7,11 +7,11 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from ...errors import UnreadableError
-from ...formats import Format
-from ...views import View
-from .. import objects
-from ..base import Adapter, Attributes, Destination, Kind, Member
+from ...base.errors import UnreadableError
+from ...devices.formats import Format
+from ...tensors import objects
+from ...tensors.adapter import Adapter, Attributes, Destination, Kind, Member
+from ...tensors.views import View
 
 
 class TransformersAdapter(Adapter):

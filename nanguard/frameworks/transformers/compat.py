@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from ..private import PrivateNames
+from ...base.private import PrivateNames
 
 NAMES = PrivateNames("accelerate")
 

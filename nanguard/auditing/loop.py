@@ -1,0 +1,196 @@
+"""An evaluation loop that finds which data breaks a model."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import sys
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sized
+from typing import Any
+
+from ..base import ranks
+from ..base.errors import printable
+from ..guard import layers
+from ..guard.replay.replay import Outcome, Replay, excuse
+from ..scaling.rule import require_count
+from ..tensors import frameworks
+from ..training import adapter as kits
+from ..training.model_state import Named, Subject
+from ..training.recording import Buffers, Recording
+from . import batches
+from .result import Audit, Totals, merged, title
+
+_EVENTS = ("on_run_start", "on_batch_start", "on_batch_end", "on_run_end")
+
+
+def audit(
+    model: Any,
+    loaders: Any,
+    step: Callable[[Any, Any], Any] | None = None,
+    *,
+    max_batches: int | None = None,
+    callbacks: Any = (),
+    verbose: bool = True,
+    group: Any = None,
+) -> Audit:
+    """Runs ``step(model, batch)`` on each batch, in eval mode, and says which give NaN or Inf.
+
+    ``loaders`` is one iterable of batches, a list of them, or a mapping by name. ``step`` may
+    return nested metrics; by default it calls the model. With torch.distributed initialised, the
+    ranks of ``group`` (by default, all) must call this together, and get one merged result.
+    """
+    named = batches.named_loaders(loaders)
+    if max_batches is not None:
+        require_count("max_batches", max_batches, 1)
+    if not callable(model if step is None else step):
+        raise TypeError("audit needs a model that can be called, or a function step(model, batch)")
+    ranks.validate(group)
+    run = _Run(model, step, _listed(callbacks), group)
+    with contextlib.ExitStack() as stack:
+        run.prepare(stack)
+        run.tell("on_run_start")
+        results = {}
+        for name, loader in named.items():
+            with _progress(title(name), loader, max_batches, verbose) as advance:
+                results[name] = merged(
+                    run.over(name, itertools.islice(loader, max_batches), advance)
+                )
+            if not results[name].batches:
+                raise ValueError(f"loader {name!r} yielded no batches. Has it been used already?")
+    result = Audit(results)
+    run.tell("on_run_end", result)
+    if verbose:
+        result.print()
+    return result
+
+
+class _Run:
+    def __init__(self, model: Any, step: Any, callbacks: list[Any], group: Any) -> None:
+        is_module = kits.of_class(type(model)) is not None
+        self._subject = Subject(model if is_module else None, None)
+        self._model, self._callbacks, self._group = model, callbacks, group
+        self._has_own_step = step is not None
+        step = step or batches.default_step(self._subject.model if is_module else model)
+        self._step: Callable[[Any], Any] = lambda batch: step(model, batch)
+        self._excused: set[Hashable] = set()
+        self._seen: list[Any] = []
+        """What the model has put out for this batch. An accuracy hides the NaN it was made of."""
+
+    def prepare(self, stack: contextlib.ExitStack) -> None:
+        subject, kit = self._subject, self._subject.kit
+        stack.enter_context(kits.without_gradients(kit))
+        if kit is not None:
+            modes = [(module, module.training) for _, module in kit.modules(self._model)]
+            stack.callback(_restore_modes, kit, modes)
+            kit.set_training(self._model, False)
+            if self._has_own_step and not subject.is_compiled:
+                stack.callback(kit.on_output(subject.model, self._saw))
+        self._outputs = layers.Outputs(subject, stack)
+
+    def tell(self, event: str, *args: Any) -> None:
+        for callback in self._callbacks:
+            if hasattr(callback, event):
+                getattr(callback, event)(*args)
+
+    def over(
+        self, name: Hashable, loader: Iterable[Any], advance: Callable[[], object]
+    ) -> dict[Any, Totals]:
+        """Each rank's."""
+        totals, has_ranks = Totals(), ranks.is_running()
+        to_replay: tuple[int, Recording] | None = None
+        for index, batch in enumerate(loader):
+            self.tell("on_batch_start", name, index, batch)
+            recording = Recording(self._subject, self._step, (batch,), {})
+            if is_first := not totals.bad:
+                to_replay = index, recording
+            result = self._one(index, batch, recording, totals)
+            if is_first and totals.bad and not has_ranks and totals.finding is None:
+                totals.finding, totals.note, _ = self._replay(index, recording)
+            self.tell("on_batch_end", name, index, batch, result)
+            advance()
+        if not has_ranks:
+            return {None: totals}
+        # A sharded model's forward pass needs all ranks, so the others run their last batch again.
+        if ranks.on_any_rank(totals.bad, self._group) and to_replay:
+            totals.finding, totals.note, _ = self._replay(*to_replay)
+        return dict(ranks.from_every_rank(totals, self._group))
+
+    def _one(self, index: int, batch: Any, recording: Recording, totals: Totals) -> Any:
+        self._seen, self._outputs.largest = [], {}
+        totals.batches += 1
+        # A replay on one rank alone would leave the others waiting in its collectives.
+        has_ranks = ranks.is_running()
+        replay = functools.partial(self._replay, index, recording)
+        try:
+            result = self._step(batch)
+        except Exception as error:  # Such as a distribution's, which refuses NaN.
+            finding = None if has_ranks else replay().finding
+            if finding is None:
+                error.add_note(f"nanguard.audit was at batch {index}")
+                raise
+            totals.finding = totals.finding if totals.bad else finding
+            totals.bad[index] = batches.bad_rows(batch, ())
+            return None
+        bad = self._bad_in(result)
+        if bad and (has_ranks or not excuse(bad, recording, replay, self._excused)):
+            totals.bad[index] = batches.bad_rows(batch, bad.values())
+        else:
+            totals.add_layers(self._outputs.largest)
+            for key, value in batches.metrics_in(
+                result, only_scalars=not self._has_own_step
+            ).items():
+                totals.add_mean(key, value)
+        return result
+
+    def _saw(self, output: Any) -> None:
+        self._seen.append(output)
+
+    def _bad_in(self, result: Any) -> Named:
+        outputs, self._seen = self._seen, []
+        bad = self._subject.bad_results(result) if result is not None or not outputs else {}
+        for output in outputs:  # -Inf is how a model rules out a class, so only NaN counts here.
+            bad |= self._subject.with_nan(output, "the model's output")
+        return bad
+
+    def _replay(self, index: int, recording: Recording) -> Outcome:
+        if obstacle := recording.obstacle():
+            return Outcome(None, f"The batch was not replayed, because {obstacle}.")
+        self._seen = []
+        replay = Replay(self._subject, index)
+        return replay.run(recording, Buffers(self._subject), results=self._bad_in)
+
+
+def _restore_modes(kit: kits.Kit, modes: list[tuple[Any, bool]]) -> None:
+    """Through each module's own method, which may do more than set the flag."""
+    for module, training in modes:
+        if module.training != training:
+            kit.set_training(module, training)
+    for module, training in modes:
+        module.training = training
+
+
+def _listed(callbacks: Any) -> list[Any]:
+    found = list(callbacks) if isinstance(callbacks, (list, tuple)) else [callbacks]
+    for each in found:
+        if not any(hasattr(each, event) for event in _EVENTS):
+            raise TypeError(f"a callback needs one of the methods {', '.join(_EVENTS)}: {each!r}")
+    return found
+
+
+@contextlib.contextmanager
+def _progress(name: str, loader: Any, most: int | None, shown: bool) -> Iterator[Callable[[], Any]]:
+    if not (shown and sys.stderr and sys.stderr.isatty()) or frameworks.rank():
+        yield lambda: None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    total = most
+    with contextlib.suppress(TypeError):  # A loader over a stream has a __len__ that raises.
+        total = min(len(loader), most or sys.maxsize) if isinstance(loader, Sized) else most
+    label = progress.TextColumn("{task.description}", markup=False)
+    columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
+    options = {"console": Console(stderr=True), "transient": True, "redirect_stdout": False}
+    with progress.Progress(label, *columns, **options) as bar:  # type: ignore[arg-type]
+        yield functools.partial(bar.advance, bar.add_task(printable(name), total=total))

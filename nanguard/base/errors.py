@@ -1,0 +1,68 @@
+"""The exceptions, and how names appear in their messages."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ..report import Report
+    from ..report.finding import Finding
+
+
+class NonFiniteError(ValueError, FloatingPointError):
+    """NaN or Inf was found. ``report`` says where and, under a trace, ``finding`` says why."""
+
+    report: Report | None
+    finding: Finding | None
+
+    # Everything after the message is optional, because pickle and torch's data loader both
+    # rebuild an exception from its message alone.
+    def __init__(
+        self, message: str, report: Report | None = None, finding: Finding | None = None
+    ) -> None:
+        super().__init__(message)
+        self.report = report
+        self.finding = finding
+
+
+NonFiniteError.__module__ = "nanguard"
+
+
+class UnreadableError(TypeError):
+    """The values of a tensor or a file cannot be looked at."""
+
+    def __init__(self, reason: str, name: str | None = None) -> None:
+        super().__init__(reason if name is None else f"cannot read {quoted(name)}: {reason}")
+        self.reason = reason
+
+
+class BackendError(RuntimeError):
+    """A backend that was asked for cannot be used."""
+
+
+def printable(text: str) -> str:
+    """``text`` with control and invisible characters written as escapes."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def quoted(name: str) -> str:
+    return f"'{printable(name)}'" if name else "the input"
+
+
+def warn(message: str, *, again: bool = False) -> None:
+    """Warn at the line that called into nanguard; with ``again``, even if it was warned before."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _PACKAGES:
+        frame, level = frame.f_back, level + 1
+    if again:
+        place = frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__")
+        warnings.warn_explicit(f"nanguard: {message}", RuntimeWarning, *place)
+    else:
+        warnings.warn(f"nanguard: {message}", RuntimeWarning, stacklevel=level)
+
+
+_PACKAGES = ("nanguard", "nanguard_backends")

@@ -1,0 +1,33 @@
+"""Lets pickles name classes by the modules that held them in an earlier release."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from types import ModuleType
+from typing import Any
+
+_NOW_IN = {
+    "errors": "base.errors",
+    "formats": "devices.formats",
+    "protocol": "devices.protocol",
+    "measure": "tensors.measure",
+    "views": "tensors.views",
+    "torch.grad_scaler": "frameworks.torch.grad_scaler",
+    "torch.master_weights": "frameworks.torch.master_weights",
+    "guard.incident": "guard.incidents.incident",
+    "guard.audit_result": "auditing.result",
+    "guard.keeper": "guard.state",
+}
+
+
+class _Moved(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if not name[:1].isupper():  # Tools that search all modules must not cause an import.
+            raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+        now_in = _NOW_IN[self.__name__.removeprefix("nanguard.")]
+        return getattr(importlib.import_module(f"nanguard.{now_in}"), name)
+
+
+def keep_old_names() -> None:
+    sys.modules.update({f"nanguard.{old}": _Moved(f"nanguard.{old}") for old in _NOW_IN})

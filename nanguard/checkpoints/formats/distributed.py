@@ -1,0 +1,108 @@
+"""torch's distributed checkpoints: a ``.metadata`` pickle places zips that lie in other files."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...base.errors import UnreadableError
+from ...tensors.nest import join
+from ..pickle import unpickling
+from ..pickle.unpickling import Record, fields, sizes
+from ..stored import Assembled, Entry, Stored, Strided
+from ..stream import Reopened, Source, Window, reason
+
+Read = Callable[[Source], Iterator[Entry]]
+_CORRUPT = "its distributed checkpoint metadata is corrupt"
+
+
+class _Chunk(NamedTuple):
+    file: str
+    start: int
+    length: int
+    origin: tuple[int, ...]
+
+
+def read(source: Source, path: Path, read_zip: Read) -> Iterator[Entry]:
+    metadata = fields(unpickling.load(source).value)
+    described = fields(metadata.get("state_dict_metadata"))
+    chunks = _chunks(metadata.get("storage_data"))
+    if not described or chunks.keys() - described.keys():
+        raise UnreadableError(_CORRUPT)
+
+    @functools.cache
+    def shard(name: str) -> Source | str:
+        if not (path.parent / name).is_file():
+            return f"this shard is missing; {path.name} lists it"
+        try:
+            return Reopened(path.parent / name, source.progress)
+        except OSError as error:
+            return reason(error)
+
+    def contents(chunk: _Chunk) -> list[Entry]:
+        try:
+            if isinstance(file := shard(chunk.file), str):
+                raise UnreadableError("it is missing")
+            return list(read_zip(Window(file, chunk.start, chunk.length)))
+        except UnreadableError as error:
+            raise UnreadableError(f"a part of it is in {chunk.file}, and {error.reason}") from None
+
+    for file in sorted({chunk.file for own in chunks.values() for chunk in own}):
+        if isinstance(problem := shard(file), str):
+            yield file, problem
+    for name, about in described.items():
+        own = sorted(chunks.get(name, []), key=lambda chunk: chunk.origin)
+        present = [chunk for chunk in own if not isinstance(shard(chunk.file), str)]
+        try:
+            if "size" not in fields(about):  # Any other object, as torch.save writes it.
+                yield from ((join(name, n), e) for c in present for n, e in contents(c))
+                continue
+            shape = sizes(fields(about)["size"])
+            parts = [(chunk.origin, _only_tensor(contents(chunk))) for chunk in present]
+            # Each rank may write a metadata file of its own, which lists only its own chunks.
+            is_whole = len(present) == len(own) and path.name == ".metadata"
+            if is_whole and sum(math.prod(part.shape) for _, part in parts) != math.prod(shape):
+                raise UnreadableError("its chunks do not add up to its shape")
+            if parts:
+                yield name, _assembled(shape, parts)
+        except UnreadableError as error:
+            yield name, error.reason
+
+
+def _chunks(table: Any) -> dict[str, list[_Chunk]]:
+    chunks: dict[str, list[_Chunk]] = {}
+    for index, place in table.pairs() if type(table) is Record else ():
+        match fields(index), fields(place):
+            case _, {"transform_descriptors": [_, *_]}:
+                raise UnreadableError("its chunks were compressed or otherwise transformed")
+            case (
+                {"fqn": str(name)} as known,
+                {"relative_path": str(file), "offset": start, "length": length},
+            ) if file.isprintable() and file == Path(file).name and len(file.encode()) < 256:
+                origin = () if known.get("offset") is None else sizes(known["offset"])
+                start, length = sizes((start, length))
+                chunks.setdefault(name, []).append(_Chunk(file, start, length, origin))
+            case _:
+                raise UnreadableError(_CORRUPT)
+    return chunks
+
+
+def _only_tensor(entries: list[Entry]) -> Stored:
+    match entries:
+        case [(_, Stored() as tensor)]:
+            return tensor
+        case [(_, str(problem)), *_]:
+            raise UnreadableError(problem)
+    raise UnreadableError("a chunk of it is not one tensor")
+
+
+def _assembled(shape: tuple[int, ...], parts: list[tuple[tuple[int, ...], Stored]]) -> Stored:
+    if len(parts) == 1 and parts[0][1].shape == shape:
+        return parts[0][1]
+    dense = [(origin, part) for origin, part in parts if isinstance(part, Strided)]
+    if len(dense) < len(parts):
+        raise UnreadableError("it is in several chunks that are not plain tensors")
+    return Assembled(shape, dense)

@@ -1,0 +1,1 @@
+"""Memory and the backends that read it. It knows no framework."""

@@ -1,0 +1,322 @@
+"""The JAX tracer: the bottom of JAX's stack of interpreters, where primitives are run.
+
+Every call runs compiled, as it would have, and its results are the ones that the program gets.
+Only a call with a bad result is run again in steps.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ...base import patching
+from ...base import stack as places
+from ...base.private import require
+from ...devices.protocol import Buffer
+from ...tensors import nest
+from ...tracing import opnames
+from ...tracing.blame.ledger import Mark, kinds_of
+from ...tracing.blame.rules import Loose, outline
+from ...tracing.causes import rules
+from ...tracing.operands import Kinds, Operand, Storage
+from ...tracing.ops import Op
+from ...tracing.session import Session, Tracer
+from ...tracing.training import is_bad
+from . import compat, sites
+from . import replay as jax_replay
+from .sites import Scope
+
+_ENTRIES = ("convert_element_type", "stage", "device_put", "copy")
+_OPAQUE = ("shard_map", "pallas_call", "call_exported")
+_READS = ("get", "swap", "freeze")
+
+
+class JaxTracer(Tracer):
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self._calls = sites.Calls()
+        self.always_replays = session.wants_every_op or session.options.stop_at_first
+
+    @contextlib.contextmanager
+    def running(self, *, first: bool) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            self.start(stack, self._at_the_bottom(first))
+            yield
+
+    @contextlib.contextmanager
+    def _at_the_bottom(self, first: bool) -> Iterator[None]:
+        require(compat.EvalTrace, compat.eval_trace, compat.current_source)
+        with contextlib.ExitStack() as stack:
+            if first:  # Another thread may outlive the trace.
+                stack.enter_context(_hooks())
+            if isinstance(compat.find_top_trace(()), compat.EvalTrace):  # Not in a transformation.
+                stack.enter_context(compat.set_current_trace(_Trace(self)))
+            yield
+
+    def operand(self, tensor: Any) -> Operand | None:
+        if not isinstance(tensor, jax.Array):
+            return None
+        try:
+            view = nest.single(tensor).view()
+        except TypeError:
+            return None
+        size = view.numel * view.format.size if isinstance(view, Buffer) else 0
+        return Operand(view, Storage(id(tensor), getattr(view, "address", 0), size, tensor))
+
+    def looking(self, name: str) -> Op:
+        return Op(self.session, name, lambda: (places.here(name), "forward"))
+
+    def any_bad(self, values: Sequence[Any]) -> bool:
+        return any(_is_float(value) and is_bad(value) for value in values)
+
+    def run(self, primitive: Any, args: Sequence[Any], params: dict[str, Any]) -> Any:
+        """Runs a primitive for the program, which gets its results whatever happens to us."""
+        if any(params.get("donated_invars", ())):  # A replay needs them.
+            params = {**params, "donated_invars": (False,) * len(args)}
+        name = params.get("name", "jit") if primitive.name == "jit" else primitive.name
+        source = compat.current_source()
+        scope = functools.cache(lambda: self._calls.scope(primitive.name, name, source))
+
+        def compiled(*values: Any) -> Any:
+            return compat.eval_trace.process_primitive(primitive, values, params)
+
+        with self.session.containing(name):
+            self._calls.note(name, source)
+            self._before(primitive, args, scope)
+        result = compiled(*args)
+        results = result if primitive.multiple_results else [result]
+        try:
+            if (replay := jax_replay.replay_of(self, primitive, args, params)) is None:
+                self._after(primitive.name, compiled, args, params, results, scope, outermost=True)
+            else:
+                self._note_epsilon(args, results)
+                if self.always_replays or self.any_bad(results) or jax_replay.decides(params):
+                    with jax.transfer_guard("allow"):
+                        op = self._op(name, None, args, scope)
+                        self._take_over(results, replay(scope()), op)
+        except Exception as error:
+            self.failed(name, error, results)
+        return result
+
+    def saw_opaque(self, name: str, args: Sequence[Any], results: Sequence[Any]) -> None:
+        """Hears of a call that JAX runs by a route of its own, and not as a primitive."""
+        try:
+            if self.session.wants_every_op or self.any_bad(results):
+                source = compat.current_source()
+                op = self._op(name, None, args, lambda: self._calls.scope(name, name, source))
+                op.is_opaque = True
+                self._tell(op, results, outermost=True)
+        except Exception as error:
+            self.failed(name, error, results)
+
+    def apply(
+        self,
+        primitive: Any,
+        run: Callable[..., Any],
+        args: Sequence[Any],
+        params: dict[str, Any],
+        scope: Callable[[], Scope],
+    ) -> Sequence[Any]:
+        """Runs one primitive of a replay."""
+        self._before(primitive, args, scope)
+        result = run(*args)
+        results: Sequence[Any] = result if primitive.multiple_results else [result]
+        self._after(primitive.name, run, args, params, results, scope, outermost=False)
+        return results
+
+    def _before(self, primitive: Any, args: Sequence[Any], scope: Callable[[], Scope]) -> None:
+        session, name = self.session, primitive.name
+        if jax_replay.is_decider(primitive) and is_bad(args[0]):
+            op, what = self._op(name, None, args, scope), f"decided the result of {name}"
+            session.report(session.assess_operand(op.inputs[0], op, "input", what, Kinds.NAN))
+
+    def _after(
+        self,
+        name: str,
+        run: Callable[..., Any],
+        args: Sequence[Any],
+        params: dict[str, Any],
+        results: Sequence[Any],
+        scope: Callable[[], Scope],
+        *,
+        outermost: bool,
+    ) -> None:
+        self._note_epsilon(args, results)
+        if not (self.session.wants_every_op or self.any_bad(results)):
+            return
+        holds_effects = jax_replay.holds_effects(params)
+        op = self._op(name, None if holds_effects or "callback" in name else run, args, scope)
+        op.is_opaque = holds_effects or name in _OPAQUE
+        op.enters = op.untracked = name in _READS  # What a reference holds has lost its marks.
+        is_entry = outermost and name in _ENTRIES
+        if is_entry and isinstance(_host(args[0]), np.ndarray) and np.ndim(args[0]) > 0:
+            locate = lambda: (scope().site._replace(op="input"), "input")  # noqa: E731
+            op = Op(self.session, "input", locate, enters=True)
+        elif "y" in params and name == "integer_pow":
+            op.read_inputs = lambda: [*self._operands(args), Operand.of_number(params["y"])]
+            op.probe = None
+        self._tell(op, results, outermost=outermost)
+
+    def _tell(self, op: Op, results: Sequence[Any], *, outermost: bool) -> None:
+        outputs = self._outputs(results)
+        with jax.transfer_guard("allow"):
+            found = self.session.saw(op, outputs)
+        for output, marks in zip(outputs, found, strict=True):
+            self._let_loose(output, marks if outermost else [])
+
+    def step(self, name: str, run: Callable[..., Any], args: Sequence[Any], scope: Scope) -> Any:
+        """Moves values on a loop's behalf."""
+        result = run(*args)
+        if self.any_bad([result]):
+            op = self._op(name, run, args, lambda: scope)
+            (output,) = self._outputs([result])
+            self.session.blame.ledger.write(output, self.session.blame.follow(op, output, 0))
+        return result
+
+    def _let_loose(self, output: Operand, marks: Sequence[Mark]) -> None:
+        """JAX does not tell when a result is made into a float or a NumPy array, so any may be."""
+        loose = (Loose(m.trail, m.kinds, outline(output)) for m in marks if not m.trail.intended)
+        self.session.blame.loose.extend(loose)
+
+    def _take_over(self, results: Sequence[Any], replayed: Sequence[Any], op: Op) -> None:
+        """The real results get the marks of their twins."""
+        blame = self.session.blame
+        for result, twin in zip(results, replayed, strict=True):
+            if not self.any_bad([result]) or (output := self.operand(result)) is None:
+                continue
+            marks = blame.marks_of(self._operands([twin])[0], op)
+            if unexplained := output.kinds & ~kinds_of(marks):
+                marks.append(
+                    Mark(blame.trail(op, output, unexplained, rules.ONLY_COMPILED), unexplained)
+                )
+            blame.ledger.write(output, marks)
+            self._let_loose(output, marks)
+
+    def _op(
+        self,
+        name: str,
+        run: Callable[..., Any] | None,
+        args: Sequence[Any],
+        scope: Callable[[], Scope],
+    ) -> Op:
+        def again(masks: Sequence[Any]) -> list[Operand]:
+            pending = iter(masks)
+            copies = [_masked(a, next(pending)) if _has_values(a) else a for a in args]
+            result = run(*copies) if run else None
+            return self._outputs(result if isinstance(result, (list, tuple)) else [result])
+
+        def locate() -> tuple[places.Site, str]:
+            found = scope()
+            return found.site, found.phase
+
+        pointwise = opnames.is_pointwise(name)
+        return Op(
+            self.session, name, locate, lambda: self._operands(args), run and again, pointwise
+        )
+
+    def _operands(self, values: Sequence[Any]) -> list[Operand]:
+        found = []
+        for value in filter(_has_values, values):
+            operand = self.operand(value)
+            if operand is None:
+                operand = Operand(Buffer.from_array(np.asarray(value)))
+                operand.is_number = not operand.stats.shape
+            found.append(operand)
+        return found
+
+    def _outputs(self, values: Sequence[Any]) -> list[Operand]:
+        return self._operands([value for value in values if _is_float(value)])
+
+    def _note_epsilon(self, args: Sequence[Any], results: Sequence[Any]) -> None:
+        if len(results) == 1 and getattr(results[0], "dtype", None) == np.float16:
+            for number in args:
+                if isinstance(number, float):
+                    self.session.saw_number(float(number))
+
+
+class _Trace(compat.EvalTrace if isinstance(compat.EvalTrace, type) else object):  # type: ignore[misc]
+    def __init__(self, tracer: JaxTracer) -> None:
+        super().__init__()
+        self._tracer = tracer
+
+    def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
+        with compat.set_current_trace(compat.eval_trace):
+            if not self._tracer.session.is_on:
+                return compat.eval_trace.process_primitive(primitive, args, params)
+            return self._tracer.run(primitive, args, params)
+
+    def process_shard_map(self, primitive: Any, fun: Any, args: Any, /, **params: Any) -> Any:
+        with compat.set_current_trace(compat.eval_trace):
+            results = compat.eval_trace.process_shard_map(primitive, fun, args, **params)
+            if self._tracer.session.is_on:
+                self._tracer.saw_opaque(primitive.name, list(args), list(results))
+        return results
+
+    def process_custom_jvp_call(
+        self, primitive: Any, fun: Any, jvp: Any, args: Any, /, **_: Any
+    ) -> Any:
+        with compat.set_current_trace(self):
+            return fun.call_wrapped(*args)
+
+    def process_custom_vjp_call(
+        self, primitive: Any, fun: Any, fwd: Any, bwd: Any, args: Any, /, **_: Any
+    ) -> Any:
+        return self.process_custom_jvp_call(primitive, fun, None, args)
+
+
+def _trace_state(_: JaxTracer, initialise: Any, state: Any, reference: Any) -> None:
+    """Flax refuses to change a variable under another trace than the one it was made under."""
+    is_ours = isinstance(reference(), _Trace)
+    initialise(state, weakref.ref(compat.eval_trace) if is_ours else reference)
+
+
+def _is_top_level(_: JaxTracer, ask: Any, context: Any) -> Any:
+    """``set_mesh`` and others refuse to run in a transformation, which they take us for."""
+    files = (frame.f_code.co_filename for frame in itertools.islice(places.frames(), 5))
+    if isinstance(compat.find_top_trace(()), _Trace) and any(map(compat.needs_top_level, files)):
+        with compat.set_current_trace(compat.eval_trace):
+            return ask(context)
+    return ask(context)
+
+
+@patching.shared
+def _hooks(undo: contextlib.ExitStack) -> None:
+    if compat.TracingContext is not None:
+        patching.wrap(undo, compat.TracingContext, "is_top_level", "jax", _is_top_level)
+    patching.wrap(undo, type(compat.trace_state()), "__init__", "jax", _trace_state)
+
+
+def _has_values(value: Any) -> bool:
+    """Random keys, tokens and references have none."""
+    if isinstance(value, (bool, int, float, complex)):
+        return True
+    dtype = getattr(value, "dtype", None)
+    is_array = isinstance(value, (jax.Array, np.generic)) or isinstance(_host(value), np.ndarray)
+    return is_array and isinstance(dtype, np.dtype) and dtype != jax.dtypes.float0
+
+
+def _host(value: Any) -> Any:
+    """Some versions wrap a NumPy array to give it JAX's type."""
+    return value if isinstance(value, (np.ndarray, jax.Array)) else getattr(value, "val", value)
+
+
+def _is_float(value: Any) -> bool:
+    return _has_values(value) and bool(jnp.issubdtype(jnp.result_type(value), jnp.inexact))
+
+
+def _masked(value: Any, mask: Any) -> Any:
+    if mask is None:
+        return value
+    host = np.asarray(value, jnp.result_type(value))
+    return jnp.asarray(np.where(mask, np.ones_like(host), host))
+
+
+TRACER = JaxTracer

@@ -1,0 +1,172 @@
+"""The NumPy tracer. NumPy has no dispatch hook, but it reports each floating-point exception."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from ...base import patching, stack
+from ...tensors import nest
+from ...tracing import opnames
+from ...tracing.blame.rules import Loose, outline
+from ...tracing.causes import rules
+from ...tracing.operands import Kinds, Operand
+from ...tracing.ops import Op
+from ...tracing.session import Tracer
+from . import wraparound
+from .operands import Call, running_call
+
+_MESSAGE = re.compile(r"(divide|over|invalid).* encountered in (?:scalar )?(.*)")
+_CATEGORIES = ("divide", "over", "invalid")
+_CAN_TURN = ("add", "sub", "mul", "div", "sum", "matmul")
+
+
+class NumpyTracer(Tracer):
+    @contextlib.contextmanager
+    def running(self, *, first: bool) -> Iterator[None]:
+        hooks = _hooks() if first else contextlib.nullcontext()  # A thread may outlive the trace.
+        with hooks, np.errstate(**_rerouted(self, {**np.geterr()})):
+            yield
+
+    def operand(self, tensor: Any) -> Operand | None:
+        """Also of numbers and foreign arrays: this tracer is asked last."""
+        try:
+            operand = Operand(nest.single(tensor).view())
+        except TypeError:
+            return None
+        operand.is_number = isinstance(tensor, (float, complex))
+        return operand
+
+    def looking(self, name: str) -> Op:
+        return Op(self.session, name, lambda: (stack.here(name), "forward"), untracked=True)
+
+    def hear(self, category: str, ufunc: str, frame: FrameType) -> None:
+        name = ufunc
+        while frame.f_back and _package(frame) == "numpy":  # Such as mean, which calls divide.
+            name, frame = frame.f_code.co_name.strip("_"), frame.f_back
+        is_ours = (
+            _package(frame).startswith("nanguard")
+            and stack.owner_of(frame.f_code.co_filename) is not stack.Owner.USER
+        )
+        if is_ours or not self.session.is_on:
+            return
+        site = stack.here(name, None, frame)
+        op = Op(self.session, name, lambda: (site, "forward"), untracked=True)
+        op.find_wraparound = lambda: wraparound.behind(frame)
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+            call = running_call(frame)
+            if call is None or not self._follow(op, call, is_ufunc=name == ufunc):
+                self._guess(op, category)
+
+    def _follow(self, op: Op, call: Call, *, is_ufunc: bool) -> bool:
+        """Runs the call again, for its result."""
+        function, arguments = call
+        operands = [
+            n
+            for n, a in enumerate(arguments)
+            if isinstance(a, (np.ndarray, np.generic, float, int))
+        ]
+
+        def again(masks: Sequence[Any]) -> list[Operand]:
+            copies = list(arguments)
+            for place, mask in zip(operands, masks, strict=True):
+                if mask is not None:
+                    copies[place] = np.where(mask, np.ones_like(copies[place]), copies[place])
+            return [Operand(nest.single(function(*copies)).view())]
+
+        try:
+            (output,) = again([None] * len(operands))
+        except Exception:
+            return False
+        if not output.kinds:  # It went wrong inside, and was put right.
+            return True
+        op.read_inputs = lambda: [*filter(None, (self.operand(arguments[n]) for n in operands))]
+        op.probe = again
+        op.pointwise = is_ufunc and opnames.canonical(op.kernel) not in ("sum", "matmul")
+        for trail, kinds, _ in self.session.saw(op, [output])[0]:
+            self.session.blame.loose.append(Loose(trail, kinds, outline(output)))
+        return True
+
+    def _guess(self, op: Op, category: str) -> None:
+        session, kernel = self.session, opnames.canonical(op.kernel)
+        kinds = Kinds.NAN if category == "invalid" else Kinds.INF
+        trail = own = session.blame.trail(op, None, kinds, rules.from_exception(category, kernel))
+        infinite = [
+            e.trail for e in session.blame.loose if e.kinds & Kinds.INF and not e.trail.intended
+        ]
+        if kinds is Kinds.NAN and kernel in _CAN_TURN and infinite:
+            trail = session.blame.turned(infinite[-1], op, None).rivalled_by([own])
+        session.blame.loose.append(Loose(trail, kinds, None))
+        session.saw_unseen(op, own)
+
+
+class _Log:
+    """Takes the place of the warning, and then gives it."""
+
+    def __init__(self, tracer: NumpyTracer, quiet: frozenset[str]) -> None:
+        self.tracer, self.quiet = tracer, quiet
+
+    def write(self, message: str) -> None:
+        if match := _MESSAGE.search(message):
+            with self.tracer.session.containing(match[2]):
+                self.tracer.hear(match[1], match[2], sys._getframe(1))
+            if match[1] not in self.quiet:
+                warnings.warn(match[0], RuntimeWarning, stacklevel=2)
+
+
+def _rerouted(tracer: NumpyTracer, settings: dict[str, Any]) -> dict[str, Any]:
+    """The same settings, but with what would be ignored or warned of sent to us first."""
+    current = np.geterrcall()
+    if settings.get("call") or not (current is None or isinstance(current, _Log)):
+        return settings  # The program has a handler of its own.
+    settings, quiet = dict(settings), set(current.quiet if current else ())
+    for category in _CATEGORIES:
+        mode = settings.get(category) or settings.get("all")
+        if mode in ("ignore", "warn"):
+            settings[category] = "log"
+            (quiet.add if mode == "ignore" else quiet.discard)(category)
+    return {**settings, "call": _Log(tracer, frozenset(quiet))}
+
+
+def _errstate(tracer: NumpyTracer, initialise: Any, state: Any, **settings: Any) -> None:
+    # Silencing the warning is how these faults come to be hidden in the first place.
+    by_user = stack.owner_of(sys._getframe(2).f_code.co_filename) is stack.Owner.USER
+    initialise(state, **(_rerouted(tracer, settings) if by_user else settings))
+
+
+def _seterr(tracer: NumpyTracer, seterr: Any, *args: Any, **settings: Any) -> Any:
+    settings = _rerouted(
+        tracer,
+        {
+            **dict(zip(("all", "divide", "over", "under", "invalid"), args, strict=False)),
+            **settings,
+        },
+    )
+    earlier = np.geterrcall()
+    if "call" in settings:
+        np.seterrcall(settings.pop("call"))
+    before = seterr(**settings)
+    if isinstance(earlier, _Log):  # As the program had set them, so that it can put them back.
+        for category in (each for each in _CATEGORIES if before[each] == "log"):
+            before[category] = "ignore" if category in earlier.quiet else "warn"
+    return before
+
+
+@patching.shared
+def _hooks(undo: contextlib.ExitStack) -> None:
+    patching.wrap(undo, np.errstate, "__init__", "numpy", _errstate)
+    patching.wrap(undo, np, "seterr", "numpy", _seterr)
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", "")).partition(".")[0]
+
+
+TRACER = NumpyTracer

@@ -1,0 +1,335 @@
+"""The Paddle tracer. Paddle has no dispatch hook, so its ops are wrapped and its nodes hooked."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import re
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import paddle
+
+from ...base import patching
+from ...base import stack as places
+from ...base.errors import NonFiniteError
+from ...base.private import require
+from ...base.stack import Site
+from ...devices.protocol import Buffer
+from ...tensors import nest
+from ...tracing import opnames
+from ...tracing.causes import rules
+from ...tracing.operands import Kinds, Operand, Storage
+from ...tracing.ops import Op
+from ...tracing.session import Session, Tracer
+from ...tracing.training import is_bad
+from . import compat, hooks
+
+_LAYER_CALL = paddle.nn.Layer.__call__.__code__
+_ARITHMETIC = {
+    "add": "add",
+    "sub": "subtract",
+    "mul": "multiply",
+    "truediv": "divide",
+    "pow": "pow",
+    "mod": "remainder",
+    "matmul": "matmul",
+}
+_METHODS = {
+    **{f"__{side}{short}__": name for short, name in _ARITHMETIC.items() for side in ("", "r")},
+    **compat.INDEXING,
+    "clone": "clone",
+    "contiguous": "contiguous",
+    "copy_": "copy_",
+}
+_TAKES_NUMBERS = re.compile(
+    r"full|fill|scale|pow|clip|pad|set_?(item|value)|^(add|subtract|multiply|divide)$"
+)
+_RANDOM = re.compile(
+    r"dropout|rand|gauss|uniform|bernoulli|multinomial|poisson|rrelu|gumbel|attn|rnn"
+)
+
+
+class PaddleTracer(Tracer):
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self.leaves: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        """The tensors whose gradients the ops since the last backward pass will give."""
+        self.phase, self.bad_before_backward = "forward", 0
+        self._any_bad_gradient = self.busy = False
+        """Our own use of Paddle is not traced."""
+
+    @contextlib.contextmanager
+    def running(self, *, first: bool) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if first:  # Another thread may outlive the trace.
+                stack.enter_context(hooks.hooks())
+                self.start(stack, _hooks())
+            yield
+
+    def operand(self, tensor: Any, copy: Any = None) -> Operand | None:
+        if not isinstance(tensor, paddle.Tensor):
+            return None
+        try:
+            view, earlier = (None if t is None else nest.single(t).view() for t in (tensor, copy))
+        except TypeError:
+            return None
+        storage = None
+        if isinstance(view, Buffer) and view.numel:
+            # An allocation cannot be watched from Python. Each write to it replaces its marks.
+            start = view.address - tensor.offset
+            storage = Storage((view.device, start), start, compat.allocated_bytes(tensor))
+        return None if view is None else Operand(view, storage, copy=earlier)
+
+    def looking(self, name: str) -> Op:
+        # Paddle adds up and copies gradients where no hook sees it.
+        op = Op(self.session, name, lambda: (places.here(name, _LAYER_CALL), self.phase))
+        op.untracked = self._any_bad_gradient
+        return op
+
+    def before(
+        self, function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any], reflected: bool
+    ) -> Callable[[Any], None]:
+        """Hears that an op is about to run, and gives what is to be told its result."""
+        session, site = self.session, places.here(name, _LAYER_CALL)
+        given = [*args, *kwargs.values()]
+        tensors = list(_tensors(given))
+        in_place = name.endswith("_")
+        before = {
+            id(t): t.detach().clone() for t in tensors if in_place and _is_float(t) and t.is_dense()
+        }
+        takes_numbers = bool(_TAKES_NUMBERS.search(name))
+        items = [
+            item
+            for each in given
+            for item in (each if isinstance(each, (list, tuple)) else [each])
+            if isinstance(item, paddle.Tensor)
+            or (
+                takes_numbers
+                and isinstance(item, (int, float))
+                and item is each
+                and type(item) is not bool
+            )
+        ]
+
+        def inputs() -> list[Operand]:
+            read = (
+                self.operand(x, before.get(id(x)))
+                if isinstance(x, paddle.Tensor)
+                else Operand.of_number(x)
+                for x in items
+            )
+            found = [each for each in read if each is not None]
+            return found[::-1] if reflected else found
+
+        def again(masks: Sequence[Any]) -> list[Operand]:
+            pairs = zip(items, masks[::-1] if reflected else masks, strict=True)
+            stand_ins = {id(item): _masked(item, mask) for item, mask in pairs if mask is not None}
+            with paddle.no_grad():
+                result = function(*(_swapped(each, stand_ins) for each in args), **kwargs)
+            return self._outputs(result)
+
+        op = Op(session, name, lambda: (site, self.phase), inputs, in_place=in_place)
+        op.pointwise = opnames.is_pointwise(name)
+        op.probe = None if in_place or kwargs or _RANDOM.search(name) else again
+        op.untracked = self.phase == "optimizer"
+        if site.root is not None:
+            session.roots.add(site.root())
+        self.leaves.update((id(t), t) for t in tensors if t.is_leaf and not t.stop_gradient)
+        if name in opnames.DECIDERS and is_bad(tensors[0]):
+            what = f"decided the result of {name}"
+            session.report(session.assess_operand(op.inputs[0], op, "input", what, Kinds.NAN))
+        if any(t.dtype == paddle.float16 for t in tensors[:1]):
+            for number in given:
+                if type(number) is float:
+                    session.saw_number(number)
+
+        older = {node.node_ptr() for each in tensors if (node := each.grad_fn) is not None}
+
+        def after(result: Any) -> None:
+            results = [*_tensors(result)] or (tensors[:1] if in_place else [])
+            # Paddle cannot take back from a hook the gradients of a list of tensors.
+            if not any(isinstance(each, (list, tuple)) and [*_tensors(each)] for each in given):
+                with session.containing(f"the backward of {name}"):
+                    self._hook_nodes(results, older, site)
+            self._tell(op, results, tensors)
+
+        return after
+
+    def _hook_nodes(self, results: list[Any], older: set[int], site: Site) -> None:
+        """One op may make several, as linear does. A leaf's node takes no hook."""
+        waiting = [each.grad_fn for each in results]
+        while waiting:
+            node = waiting.pop()
+            if node is None or node.node_ptr() in older or "Accumulation" in node.name():
+                continue
+            older.add(node.node_ptr())
+            if node.name().startswith("GradNodePyLayer"):
+                continue
+            compat.hook_adder(node)(functools.partial(_after_node, weakref.ref(self), site))
+            waiting += node.next_functions
+
+    def entered(self, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
+        from_tensor = next(_tensors([*args, *kwargs.values()]), None) is not None
+        op = Op(
+            self.session, "input", lambda: (places.here("input", _LAYER_CALL), "input"), enters=True
+        )
+        if from_tensor:
+            op = Op(
+                self.session,
+                "assign",
+                lambda: (places.here("assign", _LAYER_CALL), self.phase),
+                lambda: self._outputs([*args, *kwargs.values()]),
+            )
+        self._tell(op, [result], [])
+
+    def after_node(self, site: Site, results: Any, gradients: Any) -> None:
+        outputs = self._outputs(results)
+
+        def inputs() -> list[Operand]:
+            # A node may write over the gradient that it is given. That was finite unless an
+            # earlier node of this pass made a bad value.
+            is_first = self.session.bad_outputs == self.bad_before_backward
+            written = [each.storage for each in outputs] if is_first else []
+            return [each for each in self._outputs(gradients) if each.storage not in written]
+
+        op = Op(self.session, f"{site.op}_grad", lambda: (site, "backward"), inputs, untracked=True)
+        for output, marks in zip(outputs, self.session.saw(op, outputs), strict=True):
+            if marks:
+                self._any_bad_gradient = True
+                self.session.blame.escape(output, op)
+
+    def _tell(self, op: Op, results: list[Any], tensors: list[Any]) -> None:
+        session, floats = self.session, [each for each in results if _is_float(each)]
+        if not (
+            session.wants_every_op
+            or session.blame.ledger.entries
+            or op.kernel.startswith("empty")
+            or any(map(is_bad, floats))
+        ):
+            return
+        outputs = self._outputs(floats)
+        if op.kernel.startswith("empty"):
+            for each in outputs:
+                session.blame.ledger.write(each, [session.blame.foresee(op, rules.UNINITIALISED)])
+            return
+        if not op.in_place:  # A view has nothing new in it.
+            held = {
+                t.data_ptr() - t.offset
+                for t in tensors
+                if t.is_dense() and compat.is_initialized(t)
+            }
+            outputs = [
+                each for each in outputs if not (each.storage and each.storage.start in held)
+            ]
+        session.saw(op, outputs)
+
+    def _outputs(self, values: Any) -> list[Operand]:
+        return [*filter(None, (self.operand(t) for t in _tensors(values) if _is_float(t)))]
+
+
+def _after_node(reference: Any, site: Site, results: Any, gradients: Any) -> Any:
+    tracer = reference()
+    if tracer is not None and tracer.session.is_on:
+        # Paddle would mangle the error, so it is raised again once the pass is over.
+        with _busy(tracer), contextlib.suppress(NonFiniteError):
+            try:
+                tracer.after_node(site, results, gradients)
+            except Exception as error:
+                tracer.failed(f"the backward of {site.op}", error)
+    return results
+
+
+@contextlib.contextmanager
+def _busy(tracer: PaddleTracer) -> Iterator[None]:
+    before, tracer.busy = tracer.busy, True
+    try:
+        yield
+    finally:
+        tracer.busy = before
+
+
+def _around(
+    name: str, reflected: bool, tracer: PaddleTracer, function: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    if tracer.busy or not tracer.session.is_on or not paddle.in_dynamic_mode():
+        return function(*args, **kwargs)
+    with _busy(tracer):
+        after: Callable[[Any], None] = functools.partial(tracer.entered, args, kwargs)
+        try:
+            if name != "input":
+                after = tracer.before(function, name, args, kwargs, reflected)
+        except Exception as error:
+            return tracer.run_untraced(name, error, lambda: function(*args, **kwargs), _tensors)
+        result = function(*args, **kwargs)
+        try:
+            after(result)
+        except Exception as error:
+            tracer.failed(name, error, _tensors(result))
+        return result
+
+
+@functools.cache
+def _wrapped_ops() -> list[tuple[Any, dict[str, Any], dict[str, Any]]]:
+    """Each module that holds ops, its own, and ours. Made once, for there are over a thousand."""
+    # Some modules import an op by name, and call it without going through _C_ops.
+    ours = {
+        id(op): patching.wrapped(op, "paddle", functools.partial(_around, name, False))
+        for name, op in vars(compat.OPS).items()
+        if inspect.isbuiltin(op)
+    }
+    found = []
+    for module in [m for name, m in list(sys.modules.items()) if compat.HOLDS_OPS.fullmatch(name)]:
+        if own := {name: op for name, op in vars(module).items() if id(op) in ours}:
+            found.append((module, own, {name: ours[id(op)] for name, op in own.items()}))
+    return found
+
+
+@patching.shared
+def _hooks(undo: contextlib.ExitStack) -> None:
+    require(compat.OPS, compat.Translator, compat.get_item, compat.set_item)
+    for module, own, ours in _wrapped_ops():
+        patching.swap(module, own, ours)
+        undo.callback(patching.swap, module, ours, own)
+    methods = [(paddle.Tensor, method, name) for method, name in _METHODS.items()]
+    for owner, attribute, name in (*methods, (paddle, "to_tensor", "input")):
+        around = functools.partial(_around, name, attribute.startswith("__r"))
+        patching.wrap(undo, owner, attribute, "paddle", around)
+    # Its translator would trace our own code. As dynamic code, the function is traced by us.
+    undo.callback(paddle.jit.enable_to_static, compat.Translator().enable_to_static)
+    paddle.jit.enable_to_static(False)
+
+
+def _tensors(value: Any) -> Iterator[Any]:
+    if isinstance(value, paddle.Tensor):
+        yield value
+    elif isinstance(value, (list, tuple)):
+        for item in value:
+            yield from _tensors(item)
+
+
+def _is_float(tensor: Any) -> bool:
+    return bool(
+        compat.is_initialized(tensor)
+        and re.search("FLOAT|COMPLEX|FP|BF", tensor.dtype.name.upper())
+    )
+
+
+def _masked(item: Any, mask: Any) -> Any:
+    if not isinstance(item, paddle.Tensor):
+        return 1.0 if mask.any() else item
+    return paddle.where(
+        paddle.to_tensor(mask, place=item.place), paddle.ones_like(item), item.detach()
+    )
+
+
+def _swapped(value: Any, stand_ins: dict[int, Any]) -> Any:
+    if isinstance(value, (list, tuple)):
+        return type(value)(_swapped(item, stand_ins) for item in value)
+    return stand_ins.get(id(value), value)
+
+
+TRACER = PaddleTracer

@@ -1,0 +1,202 @@
+"""The guard's kit for Paddle."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+
+from ...base.private import always
+from ...training import events
+from ...training.adapter import Context, Kit, Settings, Undo
+from ...training.scalers import Scaler, or_else
+from . import compat
+from .adapter import optimizer_parameters
+
+_NOT_LEARNED = (*compat.STATISTICS, "weight_u", "weight_v")  # Paddle keeps them as parameters.
+
+
+class PaddleScaler(Scaler):
+    def is_on(self) -> bool:
+        return bool(self.scaler.is_enable())
+
+    def scale(self) -> float:
+        return compat.loss_scale(self.scaler)
+
+    def is_at_floor(self) -> bool:
+        return self.scale() < 1 or not self.scaler.is_use_dynamic_loss_scaling()
+
+    @or_else(always(True))
+    def will_skip(self, optimizer: Any) -> bool:
+        return compat.scaler_will_skip(self.scaler, optimizer)
+
+    @or_else(Scaler.let_it_look)
+    def forgo(self, optimizer: Any, *, backs_off: bool) -> None:
+        compat.set_scaler_verdict(self.scaler, backs_off)
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        compat.forget_step(self.scaler)
+
+
+class PaddleKit(Kit):
+    name, statistics = "paddle", compat.STATISTICS
+    children_of = staticmethod(compat.children_of)
+    parameters_of = staticmethod(compat.parameters_of)
+    buffers_of = staticmethod(compat.buffers_of)
+    tensor, model, optimizer = paddle.Tensor, paddle.nn.Layer, paddle.optimizer.Optimizer
+    scaler, scaler_adapter = paddle.amp.AmpScaler, PaddleScaler
+    steps, clears, model_clears = ("step", "minimize"), ("clear_grad",), "clear_gradients"
+
+    may_have_buffers = staticmethod(lambda x: compat.buffers_of(x) or compat.parameters_of(x))
+
+    def buffers(self, module: Any) -> list[tuple[str, Any]]:
+        held = compat.parameters_of(module)
+        statistics = [(key, held[key]) for key in _NOT_LEARNED if key in held]
+        own = [(key, x) for key, x in statistics if self.has_values(x) and x.stop_gradient]
+        return [*super().buffers(module), *own]
+
+    def bare(self, model: Any) -> Any:
+        return next(model.children()) if isinstance(model, paddle.DataParallel) else model
+
+    def bundle(self, models: Mapping[str, Any]) -> Any:
+        bundle = paddle.nn.Layer()
+        for name, model in models.items():
+            bundle.add_sublayer(name, model)
+        return bundle
+
+    def on_output(self, module: Any, hook: Callable[[Any], None]) -> Undo:
+        def heard(_: Any, __: Any, output: Any) -> None:
+            if paddle.in_dynamic_mode():
+                hook(output)
+
+        remove: Undo = module.register_forward_post_hook(heard).remove
+        return remove
+
+    def set_training(self, module: Any, training: bool) -> None:
+        module.train() if training else module.eval()
+
+    def has_values(self, tensor: Any) -> bool:
+        return tensor is not None and bool(compat.is_initialized(tensor))
+
+    def nbytes(self, tensor: Any) -> int:
+        return int(tensor.size * tensor.element_size())
+
+    def version(self, tensor: Any) -> int:
+        return int(tensor.inplace_version)
+
+    def copy(self, tensor: Any) -> Any:
+        result = tensor.detach().clone()
+        result.stop_gradient = tensor.stop_gradient
+        return result
+
+    def write(self, tensor: Any, values: Any) -> None:
+        compat.write(tensor, values)
+
+    def from_numpy(self, values: NDArray[Any], device: str) -> Any:
+        if values.dtype.name == "bfloat16":  # Paddle takes uint16 to mean that.
+            values = values.view(np.uint16)
+        return paddle.to_tensor(values, place=paddle.CPUPlace() if device == "cpu" else None)
+
+    def parameters(self, optimizer: Any) -> list[Any]:
+        return [parameter for _, parameter in optimizer_parameters(optimizer)]
+
+    def divisors(self, optimizer: Any) -> list[Any]:
+        state = compat.accumulators_of(optimizer)
+        return [tensor for key in compat.DIVISORS for tensor in state.get(key, {}).values()]
+
+    def settings(self, optimizer: Any, parameter: Any) -> Settings:
+        name = compat.masters_of(optimizer).get(parameter.name, parameter).name
+        state = {
+            key: own[name] for key, own in compat.accumulators_of(optimizer).items() if name in own
+        }
+        epsilon = compat.epsilon_of(optimizer)
+        return Settings(optimizer.get_lr(), epsilon if isinstance(epsilon, float) else None, state)
+
+    def save(self, optimizer: Any) -> Undo:
+        state = {key: dict(own) for key, own in compat.accumulators_of(optimizer).items()}
+        masters, made = dict(compat.masters_of(optimizer)), set(compat.names_with_state(optimizer))
+        tensors = [*self.parameters(optimizer), *masters.values()]
+        tensors += [tensor for own in state.values() for tensor in own.values()]
+        copies = [(tensor, self.copy(tensor)) for tensor in tensors]
+
+        def undo() -> None:
+            for tensor, values in copies:
+                self.write(tensor, values)
+            for held_by, earlier in (
+                (compat.accumulators_of, state),
+                (compat.masters_of, masters),
+                (compat.names_with_state, made),
+            ):
+                held_by(optimizer).clear()
+                held_by(optimizer).update(earlier)
+
+        return undo
+
+    def zero_gradient(self, parameter: Any) -> None:
+        parameter.clear_gradient(True)
+
+    @contextlib.contextmanager
+    def replaying(self, parameters: Sequence[Any], guarded: Sequence[Any]) -> Iterator[None]:
+        # A sparse gradient cannot be assigned, so the replay's takes its place.
+        gradients = [
+            (p, None if p.grad is None else p.grad.clone())
+            for p in parameters
+            if p.grad is None or p.grad.is_dense()
+        ]
+        for parameter in parameters:
+            parameter.clear_gradient(True)
+        try:
+            with contextlib.ExitStack() as undo:
+                events.hold_still(undo, paddle.optimizer.lr.LRScheduler, "step")
+                yield
+        finally:
+            for parameter, gradient in gradients:
+                if gradient is None:
+                    parameter.clear_gradient(False)
+                else:
+                    parameter.grad = gradient
+
+    def modes(self, parameters: Sequence[Any]) -> Context:
+        return functools.partial(paddle.set_grad_enabled, paddle.is_grad_enabled())
+
+    def no_grad(self) -> AbstractContextManager[Any]:
+        context: AbstractContextManager[Any] = paddle.no_grad()
+        return context
+
+    def random_state(self) -> Any:
+        devices = {"cpu", paddle.get_device().partition(":")[0]}
+        return {
+            device: [_packed(*state.__getstate__()) for state in paddle.get_rng_state(device)]
+            for device in devices
+        }
+
+    def set_random_state(self, state: Any) -> None:
+        for device in {"cpu", paddle.get_device().partition(":")[0]} & state.keys():
+            cls = type(paddle.get_rng_state(device)[0])
+            paddle.set_rng_state([_generator_state(cls, *each) for each in state[device]], device)
+
+
+def _packed(device: int, seed: int, offset: int, engine: list[int]) -> tuple[int, int, int, str]:
+    return device, seed, offset, bytes(engine).decode()
+
+
+def _generator_state(cls: Any, device: int, seed: int, offset: int, engine: str) -> Any:
+    state = cls.__new__(cls)
+    state.__setstate__((device, seed, offset, list(engine.encode())))
+    return state
+
+
+def _backward(backward: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
+    events.backward([loss] if loss.size == 1 else [])
+    return backward(loss, *args, **kwargs)
+
+
+KIT = PaddleKit()
+KIT.ears = events.Ears(KIT, paddle.Tensor, _backward, ("step", "minimize"))

@@ -1,0 +1,250 @@
+"""What a torch operator reads and writes, from its schema, and one call of it as operands."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ...base.errors import UnreadableError
+from ...tracing import opnames
+from ...tracing.operands import Operand, Storage
+from . import compat, memory
+
+_EMPTY = {
+    "empty",
+    "empty_like",
+    "empty_strided",
+    "empty_permuted",
+    "new_empty",
+    "new_empty_strided",
+}
+_NO_NEW_VALUES = {
+    "unsafe_view",
+    "resize",
+    "resize_as",
+    "set",
+    "record_stream",
+    "detach",
+    "unsafe_split",
+}
+_IGNORES_FIRST = {"copy", "fill", "zero", "normal", "uniform", "random", "bernoulli", "exponential"}
+_SHAPE_ONLY = {
+    "zeros_like",
+    "ones_like",
+    "full_like",
+    "rand_like",
+    "randn_like",
+    "new_zeros",
+    "new_ones",
+    "new_full",
+}
+_BOUNDING = {"add", "clamp", "clamp_min"}
+_NUMBER_TYPES = ("number", "Optional[number]", "Tensor", "List[number]")
+
+
+class Operator(NamedTuple):
+    name: str
+    plain: bool
+    """It makes new tensors from its inputs, and needs nothing done before it runs."""
+    is_view: bool
+    """Its results are its inputs' memory, so there is nothing new to look at."""
+    written: tuple[int, ...] = ()
+    """The places of the arguments that it writes, in ``names``."""
+    unread: tuple[int, ...] = ()
+    saved: tuple[int, ...] = ()
+    """Those that it both reads and writes."""
+    names: tuple[str, ...] = ()
+    numbers: tuple[int, ...] = ()
+    """The places where a Python number is an operand, not a setting."""
+    role: str = ""
+    pointwise: bool = False
+    repeatable: bool = False
+    per_item: bool = False
+    """It does the same to each item of its lists."""
+
+
+@functools.cache
+def describe(func: Any) -> Operator:
+    schema = compat.schema_of(func)
+    namespace, _, name = schema.name.partition("::")
+    short, arguments = opnames.plain(name), schema.arguments
+    names = tuple(argument.name for argument in arguments)
+    written = [n for n, a in enumerate(arguments) if a.alias_info and a.alias_info.is_write]
+    role = ""
+    if opnames.canonical(name) == "batch_norm" and "running_mean" in names:
+        written = [names.index("running_mean"), names.index("running_var")]  # It does not say so.
+        role = "statistics"
+    elif "c10d" in namespace:
+        role = "communication"
+    elif short in ("lift_fresh", "lift_fresh_copy"):
+        name, role = "input", "entry"
+    elif short in ("local_scalar_dense", "item"):
+        role = "escape"
+    elif short in _EMPTY or short in opnames.DECIDERS or short in _BOUNDING:
+        role = (
+            "empty" if short in _EMPTY else "decider" if short in opnames.DECIDERS else "bounding"
+        )
+
+    # Under inference_mode, composite ops such as `to` arrive whole. They claim to be views, and
+    # may copy.
+    composite = False
+    with contextlib.suppress(RuntimeError):  # Size queries are not in the dispatcher's table.
+        composite = func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
+    aliases = any(result.alias_info and not result.alias_info.is_write for result in schema.returns)
+    is_view = not role and (
+        short in _NO_NEW_VALUES
+        or (aliases and not composite)
+        or torch.Tag.inplace_view in func.tags
+    )
+    per_item = name.startswith(("_foreach_", "_fused_"))
+    unread = [n for n in written if arguments[n].kwarg_only]
+    if short in _SHAPE_ONLY or (written and short in _IGNORES_FIRST):
+        unread.append(0)
+    return Operator(
+        name.lstrip("_"),
+        plain=not (written or role),
+        is_view=is_view or namespace in ("profiler", "prim"),
+        written=tuple(written),
+        unread=tuple(unread),
+        saved=tuple(place for place in written if place not in unread),
+        names=names,
+        numbers=tuple(
+            n
+            for n, a in enumerate(arguments)
+            if str(a.type) in _NUMBER_TYPES
+            and a.name not in ("alpha", "beta", "p", "ord", "correction")
+        ),
+        role=role,
+        pointwise=torch.Tag.pointwise in func.tags
+        or opnames.is_pointwise(name)
+        or (per_item and short != "norm"),
+        repeatable=namespace == "aten" and torch.Tag.nondeterministic_seeded not in func.tags,
+        per_item=per_item,
+    )
+
+
+def floats_in(value: Any) -> Iterator[Any]:
+    """The tensors that could hold NaN."""
+    if isinstance(value, torch.Tensor):
+        if value.dtype.is_floating_point or value.dtype.is_complex:
+            yield value
+    elif isinstance(value, (list, tuple)):
+        for item in value:
+            yield from floats_in(item)
+
+
+def operand(tensor: Any, copy: Any = None) -> Operand | None:
+    """A sparse or wrapped tensor stands as the dense one that holds its values."""
+    try:
+        holder = memory.holder(tensor)
+        view = memory.plain(holder) or memory.view(holder)
+        earlier = None if copy is None else memory.view(memory.holder(copy))
+        return Operand(view, storage_of(holder), copy=earlier)
+    except UnreadableError:
+        return None
+
+
+def storage_of(tensor: Any) -> Storage:
+    try:
+        storage = tensor.untyped_storage()
+        return Storage(id(storage), storage.data_ptr(), storage.nbytes(), storage)
+    except RuntimeError:  # mkldnn, and other layouts that hide their memory.
+        return Storage(id(tensor), 0, 0, tensor)
+
+
+class Call:
+    """The arguments of one call, by their places in the schema."""
+
+    def __init__(
+        self, func: Any, operator: Operator, arguments: list[Any], before: dict[int, Any]
+    ) -> None:
+        """``before`` has, by ``id``, a copy or the Operand of each tensor that has been written."""
+        self._func, self._operator, self._arguments, self._before = (
+            func,
+            operator,
+            arguments,
+            before,
+        )
+
+    @staticmethod
+    def ordered(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        return [*args, *(kwargs.get(name) for name in operator.names[len(args) :])]
+
+    def item(self, number: int) -> Call:
+        """The call that a list operator makes for one of its items."""
+        own = [
+            a[number : number + 1] if isinstance(a, (list, tuple)) else a for a in self._arguments
+        ]
+        return Call(self._func, self._operator, own, self._before)
+
+    def outputs(self, result: Any, arguments: list[Any] | None = None) -> list[Any]:
+        arguments = self._arguments if arguments is None else arguments
+        written = [t for place in self._operator.written for t in floats_in(arguments[place])]
+        return list({id(tensor): tensor for tensor in (*floats_in(result), *written)}.values())
+
+    def first(self) -> Any:
+        return self._arguments[0]
+
+    def writes(self, tensor: Any) -> bool:
+        return any(tensor is each for each in self.outputs(None))
+
+    def settings(self) -> dict[str, Any]:
+        pairs = zip(self._operator.names, self._arguments, strict=False)
+        return {name: value for name, value in pairs if type(value) is int}
+
+    @functools.cached_property
+    def _read(self) -> list[tuple[int, int | None, Operand]]:
+        """Each input's argument, its place in that if it is a list, and its operand."""
+        found = []
+        for place, argument in enumerate(self._arguments):
+            if place in self._operator.unread:
+                continue
+            items = (
+                enumerate(argument) if isinstance(argument, (list, tuple)) else [(None, argument)]
+            )
+            for within, item in items:
+                each = None
+                if isinstance(item, torch.Tensor):
+                    earlier = self._before.get(id(item))
+                    each = earlier if isinstance(earlier, Operand) else operand(item, earlier)
+                elif isinstance(item, (int, float, complex)) and place in self._operator.numbers:
+                    each = Operand.of_number(item)
+                if each is not None:
+                    found.append((place, within, each))
+        return found
+
+    def inputs(self) -> list[Operand]:
+        return [each for *_, each in self._read]
+
+    def tensors(self) -> list[Any]:
+        """What ``inputs`` were made from."""
+        return [
+            self._arguments[p] if n is None else self._arguments[p][n] for p, n, _ in self._read
+        ]
+
+    def again(self, masks: Sequence[Any]) -> list[Any]:
+        """Runs it on copies, with 1 in place of the masked elements."""
+        arguments = self._copied(self._arguments)
+        for (place, within, _), mask in zip(self._read, masks, strict=True):
+            holder, key = (arguments, place) if within is None else (arguments[place], within)
+            if mask is not None and isinstance(holder[key], torch.Tensor):
+                holder[key].masked_fill_(torch.from_numpy(mask).to(holder[key].device), 1)
+            elif mask is not None and mask.any():
+                holder[key] = 1.0
+        schema = compat.schema_of(self._func).arguments
+        given = [
+            (a, value)
+            for a, value in zip(schema, arguments, strict=True)
+            if value is not None or not a.has_default_value()
+        ]
+        result = self._func(**{a.name: value for a, value in given})
+        return [operand(tensor) for tensor in self.outputs(result, arguments)]
+
+    def _copied(self, item: Any) -> Any:
+        if isinstance(item, (list, tuple)):
+            return list(map(self._copied, item))
+        return self._before.get(id(item), item).clone() if isinstance(item, torch.Tensor) else item

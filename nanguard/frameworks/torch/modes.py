@@ -1,0 +1,154 @@
+"""Puts the tracer's dispatch mode in, and takes it out where torch goes wrong under any mode."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ...base import patching
+from ...base.private import require
+from . import compat
+
+if TYPE_CHECKING:
+    from .tracer import TorchTracer
+
+_TORCH = os.path.join(os.path.dirname(torch.__file__), "")
+
+
+class _PerThread(threading.local):
+    in_higher_order = False
+    suspended: Any = None
+
+
+_local = _PerThread()
+
+
+@contextlib.contextmanager
+def pushed(mode: compat.Mode, *, first: bool) -> Iterator[None]:
+    """Not ``with mode``, which also sets flags that all threads share.
+
+    Only the ``first`` thread holds the hooks, since another may outlive the trace.
+    """
+    require(compat.DispatchMode, compat.push_mode, compat.pop_mode, compat.mode_stack)
+    require(compat.running_node, compat.HigherOrderOperator, compat.dispatch_higher_order)
+    compat.schema_of(torch.ops.aten.add.Tensor)  # It raises now, if it is going to.
+    with _hooks() if first else contextlib.nullcontext():
+        compat.push_mode(mode)
+        try:
+            yield
+        finally:
+            compat.pop_mode()
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """Without our modes. The program's own stay in force."""
+    stack = compat.mode_stack()
+    lowest = next((n for n, mode in enumerate(stack) if isinstance(mode, compat.Mode)), len(stack))
+    above = stack[lowest:]
+    others = [mode for mode in above if not isinstance(mode, compat.Mode)]
+    earlier, _local.suspended = _local.suspended, _tracer()
+    _exchange(above, others)
+    try:
+        yield
+    finally:
+        _local.suspended = earlier
+        _exchange(others, above)
+
+
+def _tracer() -> Any:
+    """By the modes, which autograd hands on to a device's own thread as it does no Python state."""
+    ours = (mode.tracer for mode in reversed(compat.mode_stack()) if isinstance(mode, compat.Mode))
+    return next(ours, _local.suspended)
+
+
+def _wrapped(original: Any, around: Any) -> Any:
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if (tracer := _tracer()) is None:
+            return original(*args, **kwargs)
+        return around(tracer, original, *args, **kwargs)
+
+    return wrapper
+
+
+def _exchange(old: list[Any], new: list[Any]) -> None:
+    for _ in old:
+        compat.pop_mode()
+    for mode in new:
+        compat.push_mode(mode)
+
+
+@patching.shared
+def _hooks(undo: contextlib.ExitStack) -> None:
+    # A compiled function that is called under a dispatch mode would stay eager for good.
+    undo.enter_context(compat.stance("force_eager"))
+    for owner, name, around in (
+        (torch, "compile", _compile),
+        (torch.export, "export", _export),
+        (compat.HigherOrderOperator, "dispatch", _higher_order),
+        (torch.Tensor, "as_subclass", _unseen),
+    ):
+        patching.replace(undo, owner, name, _wrapped(getattr(owner, name), around))
+    patching.replace(
+        undo, torch.Tensor, "__new__", staticmethod(_wrapped(torch.Tensor.__new__, _new))
+    )
+
+
+@patching.shared
+def _compiling(undo: contextlib.ExitStack) -> None:
+    undo.enter_context(compat.stance("default"))
+
+
+def _compile(_: TorchTracer, compile: Any, *args: Any, **kwargs: Any) -> Any:
+    """cond, scan, flex_attention and their kind find what their functions close over by compiling.
+
+    Run eagerly, they fail, or lose the gradients of those tensors without a word.
+    """
+    compiled = compile(*args, **kwargs)
+    is_torchs = kwargs.get("fullgraph") and sys._getframe(2).f_code.co_filename.startswith(_TORCH)
+    return functools.partial(_really_compiled, compiled) if is_torchs else compiled
+
+
+def _export(_: TorchTracer, export: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _really_compiled(export, *args, **kwargs)
+
+
+def _really_compiled(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with suspended(), _compiling():
+        return function(*args, **kwargs)
+
+
+def _higher_order(
+    tracer: TorchTracer, dispatch: Any, operator: Any, key: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Each counts as one op. It calls itself for each layer of torch, as autograd is one."""
+    run = functools.partial(dispatch, operator, key)
+    if _local.in_higher_order or torch.compiler.is_compiling():
+        with suspended():
+            return run(*args, **kwargs)
+    _local.in_higher_order = True
+    try:
+        with suspended():
+            return tracer.run_opaque(operator.name(), run, args, kwargs)
+    finally:
+        _local.in_higher_order = False
+
+
+def _new(tracer: TorchTracer, new: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    if cls is torch.Tensor:
+        return new(cls, *args, **kwargs)
+    return _unseen(tracer, new, cls, *args, **kwargs)
+
+
+def _unseen(_: TorchTracer, make: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A mode would make the result a plain Tensor, whose class could then not be changed."""
+    with suspended():
+        return make(*args, **kwargs)

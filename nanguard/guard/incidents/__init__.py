@@ -1,0 +1,1 @@
+"""What a guard records of a failed step, in memory and on disk."""

@@ -1,0 +1,107 @@
+"""An incident on disk: a folder with ``incident.json`` and ``tensors.safetensors``."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...base.errors import UnreadableError
+from ...checkpoints.formats import safetensors
+from ...checkpoints.stream import Stream
+from ...report import storage
+from ...training.recording import Recording
+from . import encoding, incident
+from .incident import Incident
+
+VERSION = 1
+
+_RECORD, _TENSORS = "incident.json", "tensors.safetensors"
+_PARTS = ("args", "kwargs", "random")
+_DTYPES = {name: code for code, name in safetensors.DTYPES.items() if code[:2] not in ("F4", "F6")}
+
+
+def save(folder: Path, what: Incident, recording: Recording) -> Path:
+    """The incident's own folder appears whole, or not at all."""
+    encoder = encoding.Encoder()
+    values = recording.args, recording.kwargs, recording.random
+    data = {
+        "version": VERSION,
+        **incident.to_data(what),
+        "report": json.loads(what.report.to_json()),
+        **{part: encoder.encode(value, part) for part, value in zip(_PARTS, values, strict=True)},
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".writing-", dir=folder) as private:
+        draft = Path(private, "incident")  # With the usual permissions, which the other lacks.
+        draft.mkdir()
+        _write(draft / _RECORD, [json.dumps(data, allow_nan=False).encode()])
+        _write(draft / _TENSORS, _as_safetensors(encoder.arrays))
+        name = f"step-{what.step:08}" + ("" if what.rank is None else f"-rank{what.rank}")
+        paths = (folder / (f"{name}-{n}" if n > 1 else name) for n in itertools.count(1))
+        return Path(shutil.move(draft, next(path for path in paths if not path.exists())))
+
+
+def load(path: Path) -> Incident:
+    folder = _locate(path)
+    data = storage.parse((folder / _RECORD).read_bytes(), "incident", VERSION)
+    try:
+        blobs = _read_safetensors(folder / _TENSORS)
+        for part in _PARTS:
+            encoding.decode(storage.field(data, part, dict), blobs, native=False)
+        return incident.from_data(data, folder, lambda part: encoding.decode(data[part], blobs))
+    except UnreadableError as error:
+        raise ValueError(f"{folder / _TENSORS} cannot be read: {error.reason}") from None
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        problem = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"the incident in {folder} is damaged: {problem}") from None
+
+
+def _locate(path: Path) -> Path:
+    if path.is_file() and path.name in (_RECORD, _TENSORS):
+        return path.parent
+    if (path / _RECORD).is_file():
+        return path
+    path.stat()
+    if found := list(path.glob(f"step-*/{_RECORD}")):
+        return max(found, key=lambda each: (each.stat().st_mtime_ns, each)).parent
+    raise ValueError(f"{path} holds no incident; a dump is a folder with {_RECORD} in it")
+
+
+def _write(path: Path, parts: Iterable[Any]) -> None:
+    with path.open("wb") as file:
+        file.writelines(parts)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _as_safetensors(arrays: Mapping[str, NDArray[Any]]) -> list[Any]:
+    header, blobs, end = {}, [], 0
+    # The widest first, so that each is aligned.
+    for name, array in sorted(arrays.items(), key=lambda item: -item[1].itemsize):
+        blobs.append(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+        # A type that the format lacks goes as bytes. The JSON has every tensor's dtype and shape.
+        dtype = _DTYPES.get(array.dtype.name)
+        shape = array.shape if dtype else blobs[-1].shape
+        span = end, (end := end + array.nbytes)
+        header[name] = {"dtype": dtype or "U8", "shape": shape, "data_offsets": span}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    return [len(text).to_bytes(8, "little"), text, *blobs]
+
+
+def _read_safetensors(path: Path) -> dict[str, bytes]:
+    with path.open("rb") as file:
+        stream = Stream(file, path.stat().st_size, None)
+        if not safetensors.matches(stream.head(64)):
+            raise UnreadableError("it is not a safetensors file")
+        start, specs = safetensors.read_header(stream)
+        return {name: stream.read(start + begin, end - begin) for begin, end, name, *_ in specs}

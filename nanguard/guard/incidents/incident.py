@@ -1,0 +1,124 @@
+"""What a guard records of one bad step."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import NoneType
+from typing import IO, Any
+
+from ...base.errors import NonFiniteError
+from ...report import Level, Report, storage
+from ...report import finding as findings
+from ...report.finding import Finding
+from ...report.render import document, summary
+from ...report.render.document import Document, Line
+from ...training import randomness
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Incident:
+    """``report`` has the figures of the step's tensors, and ``finding`` names the culprit.
+
+    Where there is no finding, ``note`` says why. ``count`` is 1 for a culprit's first incident;
+    later ones share its finding.
+    """
+
+    step: int
+    report: Report
+    finding: Finding | None
+    outcome: str
+    """What the guard did."""
+    note: str = ""
+    count: int = 1
+    rank: int | None = None
+    """The rank at fault."""
+    path: Path | None = None
+    """The folder of its dump."""
+    _read: Callable[[str], Any] | None = field(default=None, kw_only=True)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Incident:
+        """Reads a dump: one incident's folder, or the ``dump_dir``, for the latest in it."""
+        from . import dump
+
+        return dump.load(Path(path).expanduser())
+
+    @functools.cached_property
+    def args(self) -> tuple[Any, ...]:
+        """The step's positional arguments, from the dump."""
+        return tuple(self._from_dump("args"))
+
+    @functools.cached_property
+    def kwargs(self) -> dict[str, Any]:
+        """The step's keyword arguments, from the dump."""
+        return dict(self._from_dump("kwargs"))
+
+    def restore_random_state(self) -> None:
+        """Sets the global generators of Python, NumPy and the framework as the step found them."""
+        randomness.restore(self._from_dump("random"))
+
+    def print(self, *, file: IO[str] | None = None) -> None:
+        document.show(describe(self), file)
+
+    def __repr__(self) -> str:
+        return document.as_text(describe(self))
+
+    def _repr_html_(self) -> str:
+        return document.as_html(describe(self))
+
+    def _from_dump(self, key: str) -> Any:
+        if self._read is not None:
+            return self._read(key)
+        if self.path is None:
+            raise ValueError(
+                "only a dump holds a step's arguments. A Guard with a dump_dir writes one for each "
+                "culprit's first incident, on the rank at fault"
+            )
+        return Incident.load(self.path)._from_dump(key)
+
+
+def describe(incident: Incident) -> Document:
+    if incident.finding is not None:
+        blocks = findings.describe(incident.finding)
+    else:
+        headline, *blocks = summary.describe(
+            incident.report, Level.WARN, incident.rank, summary.ROWS_IN_AN_ERROR
+        )
+        if isinstance(headline, Line):
+            blocks.insert(0, Line(f"{headline.text}, at step {incident.step}", "bad"))
+    again = f"Step {incident.step} shows the same signs." if incident.count > 1 else ""
+    saved = f"The batch is saved in {incident.path}." if incident.path else ""
+    return [*blocks, Line(" ".join(filter(None, [again, incident.note, incident.outcome, saved])))]
+
+
+def as_error(incident: Incident) -> NonFiniteError:
+    return NonFiniteError(repr(incident), incident.report, incident.finding)
+
+
+def to_data(incident: Incident) -> dict[str, Any]:
+    plain = {name: getattr(incident, name) for name in _PLAIN}
+    return {**plain, "finding": incident.finding and findings.to_data(incident.finding)}
+
+
+def from_data(data: Mapping[str, Any], path: Path, read: Callable[[str], Any]) -> Incident:
+    finding = storage.field(data, "finding", dict, NoneType)
+    return Incident(
+        **{name: storage.field(data, name, *kinds) for name, kinds in _PLAIN.items()},
+        report=Report.from_json(storage.field(data, "report", dict)),
+        finding=None if finding is None else Finding.from_json(finding),
+        path=path,
+        _read=read,
+    )
+
+
+_PLAIN: dict[str, tuple[type, ...]] = {
+    "step": (int,),
+    "outcome": (str,),
+    "note": (str,),
+    "count": (int,),
+    "rank": (int, NoneType),
+}

@@ -1,0 +1,113 @@
+"""Explains a bad value that the optimizer itself made.
+
+That step cannot be replayed, since it has overwritten what it started from. The cause is read
+from what it left.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ...base import stack
+from ...base.errors import quoted
+from ...checks import scan, stats
+from ...devices.formats import FORMATS, range_of
+from ...devices.protocol import Stats
+from ...report import Report
+from ...report.finding import Event, Finding
+from ...report.render.summary import largest, number
+from ...tensors import frameworks
+from ...tracing.training import is_bad
+from ...training.adapter import Kit, Settings
+from ...training.model_state import Subject
+
+
+def explain(subject: Subject, kit: Kit, optimizer: Any, step: int) -> tuple[Report, Finding] | None:
+    parameters, names = kit.parameters(optimizer), subject.names()
+    weights = subject.bad_parameters(parameters)
+    states = {id(p): kit.settings(optimizer, p).state for p in weights[:1] or parameters}
+    bad_state = {
+        (key, slot): tensor
+        for key, state in states.items()
+        for slot, tensor in state.items()
+        if is_bad(tensor)
+    }
+    culprits = weights or [p for p in parameters if any(key == id(p) for key, _ in bad_state)]
+    if not culprits:
+        return None
+    tensors = {names[id(p)]: p for p in weights}
+    tensors |= {f"{names[key]}.{slot}": tensor for (key, slot), tensor in bad_state.items()}
+    report = scan(tensors)
+
+    parameter = culprits[0]
+    name, settings = names[id(parameter)], kit.settings(optimizer, parameter)
+    gradient = None if parameter.grad is None else stats(parameter.grad)
+    slots = {slot: stats(t) for (key, slot), t in bad_state.items() if key == id(parameter)}
+    output = next(iter(report.bad.values()))
+    if subject.had_nan(parameter):
+        phase, cause = "input", f"{quoted(name)} held NaN when the guard was made"
+        hint = "check how it is initialised, or the checkpoint that it came from"
+    elif gradient is None and weights:
+        phase, cause = "input", f"{quoted(name)} has no gradient, so other code wrote this to it"
+        hint = "look at what changes it between the steps"
+    else:
+        phase, (cause, hint) = "optimizer", _cause(name, output, gradient, slots, settings)
+
+    site = stack.here("")
+    file, line = site.line or site.inside or (None, None)
+    op = f"{type(optimizer).__name__}.step" if phase == "optimizer" else "input"
+    kind, module = "NaN" if output.num_nan else "Inf", name.rpartition(".")[0] or None
+    place = op, phase, module, file, line
+    finding = Finding(
+        *place,
+        cause=cause,
+        hint=hint,
+        step=step,
+        rank=frameworks.rank(),
+        kind=kind,
+        inputs=(gradient,) if gradient else (),
+        output=output,
+        chain=(Event(f"{kind} in {next(iter(report.bad))}", *place, step),),
+        source=stack.Line(file, line).text() if file and line else "",
+    )
+    return report, finding
+
+
+def _cause(
+    name: str, output: Stats, gradient: Stats | None, slots: dict[str, Stats], settings: Settings
+) -> tuple[str, str]:
+    dtype, size = output.dtype, largest(gradient) if gradient else 0.0
+    limits = range_of(FORMATS[dtype])
+    wider = "keep the weights in float32, as nanguard.torch.MasterWeights does"
+    if not math.isfinite(settings.rate):
+        return f"the learning rate for {quoted(name)} is {settings.rate}", "check the schedule"
+    if slots and size * size > limits.largest:
+        return (
+            f"the gradient of {quoted(name)} reaches {number(size)}, whose square overflows "
+            f"{dtype} in the optimizer's {next(iter(slots))}",
+            "clip the gradients" + (f", or {wider}" if FORMATS[dtype].size < 4 else ""),
+        )
+    if slots:
+        return (
+            f"the optimizer's {next(iter(slots))} for {quoted(name)} is not finite, though the "
+            f"gradient is (largest magnitude {number(size)})",
+            "check the optimizer's settings, and any state that was loaded into it",
+        )
+    if settings.epsilon is not None and settings.epsilon <= limits.underflow:
+        rounded = f", which is 0 in {dtype}" if settings.epsilon else ""
+        return (
+            f"eps is {settings.epsilon:g}{rounded}, so the update of {quoted(name)} divides by "
+            "zero where its gradient is zero or tiny",
+            f"raise eps, or {wider}" if settings.epsilon else "use an eps above 0",
+        )
+    figures = f"the learning rate is {settings.rate:g}, and its gradient reaches {number(size)}"
+    if not output.num_nan:
+        return (
+            f"the update took {quoted(name)} beyond {dtype}: {figures}",
+            "lower the learning rate",
+        )
+    return (
+        f"the update made NaN in {quoted(name)} from a finite gradient: {figures}",
+        "run the step under nanguard.explain, which also traces the optimizer's operations",
+    )

@@ -1,0 +1,1 @@
+"""Running a failed step again, under the tracer."""

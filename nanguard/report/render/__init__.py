@@ -1,0 +1,1 @@
+"""Reports and findings as text, HTML and pictures."""

@@ -1,0 +1,1 @@
+"""From any object to named tensors, and from those to figures."""

@@ -1,0 +1,54 @@
+"""The CPU backend's way round the frontend, for ordinary host tensors and plain nests of them.
+
+Each function gives ``None`` where the usual route must be taken.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ..devices import registry
+from ..devices.protocol import HostBackend, Reader, Shortcuts, Stats
+from . import frameworks
+
+
+def _reader_for(cls: type) -> Reader | None:
+    adapter = frameworks.adapter_for(cls)
+    return None if adapter is None else adapter.reader(cls)
+
+
+class _Undecided:
+    """Loads the backend at the first call. One that has no shortcuts is asked again each time."""
+
+    def all_finite(self, x: Any, /) -> bool | None:
+        return None if (own := _load()) is None else own.all_finite(x)
+
+    def stats(self, tensors: list[Any], /) -> list[Stats] | None:
+        return None if (own := _load()) is None else own.stats(tensors)
+
+    def unscale_(self, x: Any, scale: Any, /) -> bool | None:
+        return None if (own := _load()) is None else own.unscale_(x, scale)
+
+
+all_finite: Callable[[Any], bool | None]
+stats: Callable[[list[Any]], list[Stats] | None]
+unscale_: Callable[[Any, Any], bool | None]
+
+
+def _use(own: Shortcuts) -> None:
+    """The backend's own methods are the functions, so that no Python frame lies between."""
+    global all_finite, stats, unscale_
+    all_finite, stats, unscale_ = own.all_finite, own.stats, own.unscale_
+
+
+def _load() -> Shortcuts | None:
+    backend = registry.require("cpu")
+    own = backend.shortcuts(_reader_for) if isinstance(backend, HostBackend) else None
+    if own is not None:
+        _use(own)
+    return own
+
+
+_use(_Undecided())
+registry.on_change.append(lambda: _use(_Undecided()))

@@ -1,0 +1,1 @@
+"""Arrays of libraries that have no adapter."""

@@ -1,0 +1,1 @@
+"""Which op made each bad value."""

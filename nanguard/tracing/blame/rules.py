@@ -1,0 +1,245 @@
+"""The blame rules: which bad values an op made, and which it only passed on.
+
+1. An op that makes a bad value from finite inputs is an origin, and so is incoming data.
+2. An Inf that the user wrote is intended. If it turns into NaN, the op that turned it is blamed.
+3. If a computed Inf turns into NaN, its origin is blamed, and both events are shown.
+4. Where kinds cannot tell origins apart, the op is run again with one of them at a time. If it
+   cannot be, they all stay on as candidates.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import itertools
+import re
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...devices.protocol import Index
+from ...report import finding as findings
+from ...report.finding import Event
+from ...tensors.views import unravel
+from .. import opnames
+from ..causes import rules
+from ..operands import Kinds, Operand
+from ..ops import Op
+from . import probing
+from .ledger import Ledger, Mark, Trail, kinds_in, kinds_of
+from .probing import Mask, Shares
+
+_FILLS = re.compile(
+    r"full|fill|where|select|scalar_tensor|pad|put|scatter|set_?(item|value)|threshold|broadcast"
+)
+_UNTRACED = "data that was bad already: these values could not be followed all the way"
+_LITERAL = re.compile(r"\b(inf|infinity|nan)\b", re.IGNORECASE)
+
+
+class Loose(NamedTuple):
+    """Bad values that went where no tracer follows them: into Python, or into NumPy."""
+
+    trail: Trail
+    kinds: Kinds
+    outline: Hashable
+
+
+def outline(operand: Operand) -> Hashable:
+    """Enough to know the same bad values again, after a cast or a reshape."""
+    return operand.stats.numel, operand.count, operand.tally.first_bad
+
+
+class Blame:
+    def __init__(self) -> None:
+        self.ledger = Ledger()
+        self.loose: collections.deque[Loose] = collections.deque(maxlen=32)
+        self._serials = itertools.count()
+
+    def follow(self, op: Op, output: Operand, number: int) -> list[Mark]:
+        """Explains the bad values of an op's output."""
+        if op.enters:
+            return self._entered(op, output, output.kinds)
+        found = [self.marks_of(each, op) for each in op.inputs]
+        marks = [*itertools.chain(*found)]
+        shares = probing.divide(op, output, number, found)
+        return (
+            self._by_kind(op, output, marks)
+            if shares is None
+            else self._by_place(op, output, marks, shares)
+        )
+
+    def marks_of(self, operand: Operand, op: Op) -> list[Mark]:
+        """Every bad value of a tensor that ``op`` is using has at least one of these."""
+        if not operand.kinds:
+            return []
+        marks = self.ledger.read(operand)
+        marks = [mark._replace(trail=_with_figures(mark.trail, operand)) for mark in marks]
+        if unexplained := operand.kinds & ~kinds_of(marks):
+            marks += self._entered(op, operand, unexplained)
+            if not op.in_place:
+                self.ledger.write(operand, marks)
+        return marks
+
+    def escape(self, operand: Operand, op: Op) -> None:
+        for trail, kinds, _ in self.marks_of(operand, op):
+            self.loose.append(Loose(trail, kinds, outline(operand)))
+
+    def foresee(self, op: Op, cause: rules.Cause) -> Mark:
+        """For memory whose content is not known yet, should it turn out to be bad."""
+        return Mark(self.trail(op, None, Kinds.NAN, cause, phase="input"), Kinds.ALL)
+
+    def trail(
+        self,
+        op: Op,
+        output: Operand | None,
+        kinds: Kinds,
+        cause: rules.Cause,
+        *,
+        phase: str | None = None,
+        intended: bool = False,
+        tolerated: bool = False,
+    ) -> Trail:
+        origin = op.as_origin(output, kinds, cause, phase, brief=intended)
+        return Trail(origin, next(self._serials), intended, tolerated, op.is_skipped(output, phase))
+
+    def made(self, op: Op, output: Operand, kinds: Kinds, where: Mask | None = None) -> Trail:
+        """The op is the origin."""
+        index = _first(output, kinds, where)
+        if where is not None and index is not None and (kind_map := output.kind_map()) is not None:
+            kinds = Kinds(int(kind_map[index]))
+        return self.trail(op, output, kinds, rules.explain(op, output, kinds, index))
+
+    def turned(
+        self, trail: Trail, op: Op, output: Operand | None, where: Mask | None = None
+    ) -> Trail:
+        """The op made NaN out of this trail's Inf."""
+        if trail.intended and output is not None:
+            new = self.made(op, output, Kinds.NAN, where)
+            before = trail.origin
+            how = "came in" if before.op == "input" else f"was written by {before.op}"
+            mask = dataclasses.replace(
+                findings.origin_of(before), what=f"a deliberate {before.kind} {how}"
+            )
+            origin = dataclasses.replace(new.origin, chain=(mask, *new.origin.chain))
+            return dataclasses.replace(new, origin=origin)
+        how = rules.turning(op, output, _first(output, Kinds.NAN, where)) if output else ""
+        event = trail.turned or op.event(f"became NaN in {op.title()}{how}")
+        return dataclasses.replace(trail, turned=event, tolerated=False)
+
+    def _by_kind(self, op: Op, output: Operand, marks: list[Mark]) -> list[Mark]:
+        nans, infs = (_distinct([m for m in marks if m.kinds & k]) for k in (Kinds.NAN, Kinds.INF))
+        result = []
+        if output.kinds & Kinds.NAN:
+            computed = [trail for trail in infs if not trail.intended]
+            trails = nans or [self.turned(trail, op, output) for trail in computed or infs]
+            result += [Mark(trail, Kinds.NAN) for trail in trails]
+        if infinite := output.kinds & Kinds.INF:
+            result += [Mark(trail, infinite) for trail in infs]
+        if unexplained := output.kinds & ~kinds_of(result):
+            result.append(Mark(self.made(op, output, unexplained), unexplained))
+        elif op.pointwise and (nans or not all(trail.intended for trail in infs)):
+            size = output.stats.numel
+            if output.count > sum(i.count * size // max(i.stats.numel, 1) for i in op.inputs):
+                result.append(Mark(self.made(op, output, output.kinds), output.kinds))
+        return result
+
+    def _by_place(self, op: Op, output: Operand, marks: list[Mark], shares: Shares) -> list[Mark]:
+        real, result = shares.kind_map, []
+        for source, where in shares.of_source.items():
+            mine = [mark for mark in marks if mark.trail.source == source]
+            nan, inf = (
+                next((m.trail for m in mine if m.kinds & k), None) for k in (Kinds.NAN, Kinds.INF)
+            )
+            if (nans := np.asarray(where & (real == Kinds.NAN))).any():
+                trail = nan or self.turned(mine[0].trail, op, output, nans)
+                result.append(Mark(trail, Kinds.NAN, nans))
+            if (infs := np.asarray(where & (real > Kinds.NAN))).any():
+                result.append(Mark(inf or mine[0].trail, kinds_in(real, infs), infs))
+        if kinds := kinds_in(real, shares.own):
+            result.append(Mark(self.made(op, output, kinds, shares.own), kinds, shares.own))
+        return result
+
+    def _entered(self, op: Op, operand: Operand, kinds: Kinds) -> list[Mark]:
+        """Bad values that no op under this trace is known to have made."""
+        related = [each for each in reversed(self.loose) if each.kinds & kinds]
+        is_fill = operand.is_number and _FILLS.search(opnames.plain(op.kernel))
+        same = [each for each in related if each.outline == outline(operand)]
+        line = op.site.inside or op.site.line
+        is_literal = line is not None and bool(_LITERAL.search(line.code()))
+        if op.untracked and related:
+            return _recalled(same or related, kinds, every=not same)
+        if operand.is_number and not same:  # Any element of any of them, for all we know.
+            same = [each for each in related if each.outline]
+        if same and not is_fill and not (is_literal and operand.stats.numel == 1):
+            return _recalled(same, kinds, every=False)
+
+        marks, tally = [], operand.tally
+        if infinite := kinds & Kinds.INF:
+            is_mask = operand.count == tally.numel or (
+                infinite is Kinds.NEG_INF
+                and (tally.zero == tally.finite or (op.enters and is_literal))
+            )
+            is_mask = is_mask and not operand.name  # A weight is never one.
+            # Log-probabilities and attention biases hold -Inf among ordinary values.
+            flags = {
+                "intended": is_mask,
+                "tolerated": is_mask or (infinite is Kinds.NEG_INF and not operand.name),
+            }
+            marks.append(Mark(self._input(op, operand, infinite, related, **flags), infinite))
+        if kinds & Kinds.NAN:
+            marks.append(Mark(self._input(op, operand, Kinds.NAN, related), Kinds.NAN))
+        return marks
+
+    def _input(
+        self, op: Op, operand: Operand, kinds: Kinds, related: list[Loose], **flags: bool
+    ) -> Trail:
+        if operand.is_number and op.inputs:
+            phase = None if any(not each.is_number for each in op.inputs) else "input"
+            return self.trail(op, None, kinds, rules.written(kinds), phase=phase, **flags)
+        intended = flags.get("intended", False)
+        index = None if intended else _first(operand, kinds, None)
+        cause = rules.written(kinds) if intended else rules.bad_input(op, operand, kinds, index)
+        trail = self.trail(op.as_entry(), operand, kinds, cause, phase="input", **flags)
+        return trail.rivalled_by([each.trail for each in related])
+
+
+def _recalled(loose: Sequence[Loose], kinds: Kinds, *, every: bool) -> list[Mark]:
+    """The latest for each kind; with ``every``, the others too as its rivals."""
+    marks = []
+    for kind in (Kinds.NAN, Kinds.INF):
+        if kinds & kind:
+            fitting = [each for each in loose if each.kinds & kind & kinds] or loose
+            latest, *others = _distinct([Mark(each.trail, kind) for each in fitting])
+            if every:
+                guess = Event(_UNTRACED, "input", "input", None, None, None, latest.origin.step)
+                origin = latest.rivalled_by(others[:2]).origin
+                rivals = tuple(dict.fromkeys([*origin.candidates, guess]))
+                latest = dataclasses.replace(
+                    latest, origin=dataclasses.replace(origin, candidates=rivals)
+                )
+            marks.append(Mark(latest, kinds & kind))
+    return marks
+
+
+def _with_figures(trail: Trail, operand: Operand) -> Trail:
+    """A foreseen origin is described by the first tensor in which it shows."""
+    if trail.origin.output is not None or trail.origin.cause not in rules.FORESEEN:
+        return trail
+    origin = dataclasses.replace(trail.origin, output=operand.stats, kind=operand.kinds.word())
+    return dataclasses.replace(trail, origin=origin)
+
+
+def _first(operand: Operand, kinds: Kinds, where: Mask | None) -> Index | None:
+    if where is None and operand.kinds != kinds and (kind_map := operand.kind_map()) is not None:
+        where = kind_map & int(kinds) != 0
+    if where is None:
+        return operand.stats.first_bad
+    return unravel(int(np.argmax(where)), operand.stats.shape)
+
+
+def _distinct(marks: Sequence[Mark]) -> list[Trail]:
+    trails: dict[Hashable, Trail] = {}
+    for mark in marks:
+        trails.setdefault(mark.trail.source, mark.trail)
+    return list(trails.values())

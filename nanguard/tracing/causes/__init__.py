@@ -1,0 +1,1 @@
+"""Why an op made a bad value."""

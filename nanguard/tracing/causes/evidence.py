@@ -1,0 +1,89 @@
+"""What the operands of a failed op show, in the terms that the causes are written in."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from typing import Any
+
+import numpy as np
+
+from ...devices.formats import FORMATS, range_of
+from ...devices.protocol import Index
+from ...report.render.summary import number
+from .. import opnames
+from ..operands import Kinds, Operand
+from ..ops import Op
+
+
+class Evidence:
+    def __init__(self, op: Op, output: Operand, kinds: Kinds, index: Index | None) -> None:
+        self.op, self.output, self.kinds, self.index = op, output, kinds, index
+        self.kernel, self.name = opnames.canonical(op.kernel), opnames.canonical(op.site.op)
+        self.inputs, self.dtype = op.inputs, output.stats.dtype
+        self.tensors = [each for each in self.inputs if not each.is_number]
+        self.is_nan = bool(kinds & Kinds.NAN)
+        self.inputs_are_finite = not any(each.kinds for each in self.inputs)
+        self.at = [self._value(each) for each in self.inputs] if op.pointwise else []
+        """Each input's value at the bad position, or ``None`` if that is no longer known."""
+        if self.kernel == "rdiv":
+            self.kernel, self.at, self.inputs = "div", self.at[::-1], self.inputs[::-1]
+
+    def _value(self, operand: Operand) -> Any:
+        array = operand.array()
+        if array is None or self.index is None:
+            return None
+        with contextlib.suppress(ValueError):
+            value = np.broadcast_to(array, self.output.stats.shape)[self.index]
+            return complex(value) if array.dtype.kind == "c" else float(value)
+        return None
+
+    def value(self, place: int) -> float:
+        """An input at the bad position; NaN, which fails every test, if that is not known."""
+        known = self.at[place] if place < len(self.at) else None
+        return known if isinstance(known, float) else math.nan
+
+    def may_be(self, place: int, low: float, high: float) -> bool:
+        """Whether an input is in a range at the bad position or, if that is unknown, anywhere."""
+        if not math.isnan(value := self.value(place)):
+            return low <= value <= high
+        if place >= len(self.inputs) or (place < len(self.at) and self.at[place] is not None):
+            return False
+        stats = self.inputs[place].stats
+        if low == high == 0:
+            return stats.num_zero > 0
+        return any(end is not None and low <= end <= high for end in (stats.min, stats.max))
+
+    def is_zero(self, place: int) -> bool:
+        return self.may_be(place, 0, 0)
+
+    def zeros(self, place: int, noun: str = "inputs") -> str:
+        """Such as "5 of its 25 inputs are exactly 0"."""
+        stats = self.inputs[place].stats
+        if stats.numel == 1:
+            return f"its {noun.removesuffix('s')} is exactly 0"
+        verb = "is" if stats.num_zero == 1 else "are"
+        return f"{stats.num_zero:,} of its {stats.numel:,} {noun} {verb} exactly 0"
+
+    def limit(self) -> float:
+        """The largest finite value of the output's type."""
+        fmt = FORMATS.get(self.dtype)
+        return range_of(fmt).largest if fmt else math.inf
+
+    def summary(self) -> str:
+        """The operands and the result at the bad position."""
+        result = self._value(self.output)
+        if result is None or self.index is None:
+            return ""
+        at = f"at {list(self.index)}, " if self.index else ""
+        if self.at and None not in self.at:
+            operands = ", ".join(map(number, self.at))
+            return f"{at}{opnames.plain(self.op.kernel)}({operands}) = {number(result)}"
+        array = self.output.array()
+        if array is None or not self.index or array.dtype.kind == "c":
+            return ""
+        *row, last = self.index
+        start = max(last - 2, 0)
+        texts = [number(float(value)) for value in array[tuple(row)][start : last + 3]]
+        texts[last - start] = f"[{texts[last - start]}]"
+        return f"{at}the result and its neighbours are  {'  '.join(texts)}"
