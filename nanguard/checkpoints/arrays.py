@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..devices.formats import format_of
+from ..devices.formats import format_of, holds_text
 from ..devices.protocol import dense_strides
-from ..frameworks.numpy.adapter import holds_text
 from ..tensors.nest import join
 from . import limits
 from .stored import Strided

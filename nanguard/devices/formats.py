@@ -144,6 +144,11 @@ def format_of(dtype: Any) -> Format | None:
     return _by_dtype.get(native)
 
 
+def holds_text(dtype: np.dtype[Any]) -> bool:
+    """Strings, dates and durations; or nothing at all, as in JAX's gradient of an integer."""
+    return dtype.kind in "SUTMm" or not dtype.itemsize
+
+
 FLOAT32 = FORMATS["float32"]
 FLOAT16_OVERFLOW = 65520.0
 """The least magnitude that rounds to Inf. The largest float16 is 65504."""

@@ -12,12 +12,11 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ...base.errors import UnreadableError
-from ...devices.formats import Format, format_of
+from ...devices.formats import Format, format_of, holds_text
 from ...tensors.adapter import Adapter, Destination, Kind, Member, unknown_dtype
 from ...tensors.foreign import arrays as foreign
 from ...tensors.frameworks import adapter_for
 from ...tensors.views import Blocks, Composite, Remote, View
-from ..numpy.adapter import holds_text
 
 
 class DaskAdapter(Adapter):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...devices.formats import Format
+from ...devices.formats import Format, holds_text
 from ...devices.protocol import Buffer, Reader
 from ...tensors import objects
 from ...tensors.adapter import NO_ATTRIBUTES, Adapter, Attributes, Destination, Member
@@ -68,11 +68,6 @@ class NumpyAdapter(Adapter):
 
     def reader(self, cls: type) -> Reader | None:
         return Reader(writable=True) if cls is np.ndarray else None
-
-
-def holds_text(dtype: np.dtype[Any]) -> bool:
-    """Strings, dates and durations; or nothing at all, as in JAX's gradient of an integer."""
-    return dtype.kind in "SUTMm" or not dtype.itemsize
 
 
 def _buffer(tensor: Any) -> Buffer:
