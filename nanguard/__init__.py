@@ -7,12 +7,11 @@ from .base import forks, moved
 
 if TYPE_CHECKING:
     from .auditing import audit
-    from .base.errors import NonFiniteError
     from .checks import all_finite, check, scan, stats
     from .devices.protocol import Backend, Buffer, Stats
     from .devices.registry import register_backend
     from .guard import Guard, Incident
-    from .report import Report
+    from .report import NonFiniteError, Report
     from .report.finding import Finding
     from .report.render.results import print_results
     from .scaling import LossScaler, unscale, unscale_
@@ -48,12 +47,11 @@ moved.keep_old_names()
 # Each part is imported at its first use.
 _PARTS = {
     ".checks": ("all_finite", "check", "scan", "stats"),
-    ".base.errors": ("NonFiniteError",),
     ".guard": ("Guard", "Incident"),
     ".auditing": ("audit",),
     ".devices.protocol": ("Backend", "Buffer", "Stats"),
     ".devices.registry": ("register_backend",),
-    ".report": ("Report",),
+    ".report": ("NonFiniteError", "Report"),
     ".report.finding": ("Finding",),
     ".report.render.results": ("print_results",),
     ".scaling": ("LossScaler", "unscale", "unscale_"),

@@ -4,30 +4,6 @@ from __future__ import annotations
 
 import sys
 import warnings
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from ..report import Report
-    from ..report.finding import Finding
-
-
-class NonFiniteError(ValueError, FloatingPointError):
-    """NaN or Inf was found. ``report`` says where and, under a trace, ``finding`` says why."""
-
-    report: Report | None
-    finding: Finding | None
-
-    # Everything after the message is optional, because pickle and torch's data loader both
-    # rebuild an exception from its message alone.
-    def __init__(
-        self, message: str, report: Report | None = None, finding: Finding | None = None
-    ) -> None:
-        super().__init__(message)
-        self.report = report
-        self.finding = finding
-
-
-NonFiniteError.__module__ = "nanguard"
 
 
 class UnreadableError(TypeError):
