@@ -14,9 +14,9 @@ from typing import Any, TypeVar, overload
 
 from .base import forks, ranks
 from .base.compiler import never_compiled
-from .base.errors import NonFiniteError, UnreadableError
+from .base.errors import UnreadableError
 from .devices.protocol import Stats
-from .report import Level, Report, announce, error_message, merging
+from .report import Level, NonFiniteError, Report, announce, error_message, merging
 from .report import finding as findings
 from .report.builder import UNNAMED, Skip, Survey
 from .report.finding import Finding

@@ -13,11 +13,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from .base import patching
-from .base.errors import NonFiniteError
 from .checks import all_finite, check, scan
 from .frameworks.lightning import compat
 from .guard.trainers import TrainerGuard
-from .report import error_message
+from .report import NonFiniteError, error_message
 from .tensors.frameworks import rank
 
 __all__ = ["NanGuardCallback", "detect_nan_parameters", "detect_nan_tensors", "print_nan_gradients"]

@@ -14,9 +14,8 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from ..base.errors import NonFiniteError
 from ..checks import check, scan
-from ..report import Report
+from ..report import NonFiniteError, Report
 from ..report.render.document import Row, Table, show
 from ..scaling import unscale
 from ..tracing import explain

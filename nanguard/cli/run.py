@@ -10,9 +10,8 @@ import sys
 import threading
 import traceback
 
-from ..base.errors import NonFiniteError
 from ..base.patching import is_pool_thread
-from ..report import Level
+from ..report import Level, NonFiniteError
 from ..report import finding as findings
 from ..report.render.document import Fields, Line, show
 from ..tracing import Trace

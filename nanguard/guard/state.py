@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..base import patching, ranks
-from ..base.errors import NonFiniteError
+from ..report import NonFiniteError
 from ..scaling.rule import require_count
 from ..training import constants, events
 from ..training.constants import StateConstants

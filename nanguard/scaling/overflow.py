@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..base.errors import NonFiniteError, quoted
-from ..report import Report
+from ..base.errors import quoted
+from ..report import NonFiniteError, Report
 
 _MOST_NAMES = 5
 

@@ -9,8 +9,8 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from ..base.errors import NonFiniteError, warn
-from ..report import Level
+from ..base.errors import warn
+from ..report import Level, NonFiniteError
 from ..report.finding import Event, Finding
 
 if TYPE_CHECKING:

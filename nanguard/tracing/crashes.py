@@ -7,7 +7,7 @@ import traceback
 from typing import TYPE_CHECKING
 
 from ..base import stack as places
-from ..base.errors import NonFiniteError
+from ..report import NonFiniteError
 
 if TYPE_CHECKING:
     from .session import Harm, Session

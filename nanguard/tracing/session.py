@@ -15,9 +15,9 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from ..base import stack as places
-from ..base.errors import NonFiniteError, UnreadableError, warn
+from ..base.errors import UnreadableError, warn
 from ..base.stack import Site
-from ..report import Level, Report
+from ..report import Level, NonFiniteError, Report
 from ..report.finding import Finding
 from ..tensors import frameworks, nest
 from ..tensors.measure import any_nonfinite

@@ -15,10 +15,10 @@ import paddle
 
 from ...base import patching
 from ...base import stack as places
-from ...base.errors import NonFiniteError
 from ...base.private import require
 from ...base.stack import Site
 from ...devices.protocol import Buffer
+from ...report import NonFiniteError
 from ...tensors import nest
 from ...tracing import opnames
 from ...tracing.causes import rules

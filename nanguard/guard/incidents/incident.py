@@ -10,8 +10,7 @@ from pathlib import Path
 from types import NoneType
 from typing import IO, Any
 
-from ...base.errors import NonFiniteError
-from ...report import Level, Report, storage
+from ...report import Level, NonFiniteError, Report, storage
 from ...report import finding as findings
 from ...report.finding import Finding
 from ...report.render import document, summary
