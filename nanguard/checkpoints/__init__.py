@@ -3,8 +3,7 @@
 It is imported only once there is a file to read.
 """
 
-from . import completeness
 from .discovery import Listing, WeightFile, find
-from .stream import Progress
+from .reporting import report_of
 
-__all__ = ["Listing", "Progress", "WeightFile", "completeness", "find"]
+__all__ = ["Listing", "WeightFile", "find", "report_of"]

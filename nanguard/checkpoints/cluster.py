@@ -8,12 +8,12 @@ import functools
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from ..report.builder import Spread
-    from . import Progress, WeightFile
-    from .scanning import Result
+from .discovery import WeightFile
+from .reporting import Spread
+from .scanning import Result
+from .stream import Progress
 
 _SECONDS_TO_CONNECT = 5
 _SECONDS_WITHOUT_WORKERS = 60

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 
 from ..devices import registry
 from ..report import Level, fitting
-from ..report.builder import Survey
+from ..report.builder import ReportBuilder
 from .status import CLEAN, NON_FINITE, UNCHECKED
 
 
@@ -57,14 +57,13 @@ def run(arguments: argparse.Namespace) -> int:
     fits = None if arguments.fits is None else fitting.target(arguments.fits, "--fits")
     registry.require("cpu")
     listing = checkpoints.find(arguments.paths, lenient=True)
-    survey = Survey(arguments.skip, arguments.strict)
+    builder = ReportBuilder(arguments.skip, arguments.strict)
     with _progress_bar(sum(file.size for file in listing.files)) as progress:
         if arguments.scheduler is None:
-            survey.add_files(listing, progress, fits=fits)
+            report = checkpoints.report_of(listing, builder, progress, fits=fits)
         else:
             with cluster.connected(arguments.scheduler, progress) as spread:
-                survey.add_files(listing, fits=fits, spread=spread)
-    report = survey.report()
+                report = checkpoints.report_of(listing, builder, fits=fits, spread=spread)
     if arguments.json:
         print(report.to_json())
     else:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import PurePath
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..devices.protocol import Stats
 from .render.document import Document, Fields, Line, Row, Table, Tone
-from .render.summary import headline, is_float, largest, number, unread_fields
+from .render.summary import headline, number, unread_fields
 
 if TYPE_CHECKING:
     from .report import Report
@@ -32,19 +31,6 @@ class Checkpoint(NamedTuple):
     first_problem: str | None
     lacks: tuple[str, ...] = ()
     """The files of an earlier step that it has nothing like, and its own unfinished ones."""
-
-
-def judge(
-    names: Sequence[str], tensors: Mapping[str, Stats], bad: Container[str], unread: Container[str]
-) -> tuple[str, int, int, float | None, str | None]:
-    """A Checkpoint's verdict and figures, from the names of all that is in its files."""
-    failed, missed = [n for n in names if n in bad], [n for n in names if n in unread]
-    read = (tensors[name] for name in names if name in tensors)
-    floats = [stats for stats in read if is_float(stats) and stats.numel]
-    # A save that died after the random state and the arguments is nothing to resume from.
-    verdict = "nonfinite" if failed else "unread" if missed else "clean" if floats else "empty"
-    size = max((largest(stats) for stats in floats if stats.max is not None), default=None)
-    return verdict, len(names) - len(missed), len(failed), size, next(iter(failed + missed), None)
 
 
 def last_clean(checkpoints: Sequence[Checkpoint]) -> str | None:

@@ -12,7 +12,7 @@ import torch
 
 import nanguard as ng
 from nanguard import checkpoints
-from nanguard.report.builder import Survey
+from nanguard.report.builder import ReportBuilder
 from support import INF, NAN, assert_stats, values
 
 
@@ -172,6 +172,8 @@ def test_a_file_is_not_loaded_into_memory(tmp_path, name):
 def test_a_file_that_shrinks_during_the_scan_is_unread(tmp_path):
     path = tmp_path / "a.npy"
     np.save(path, values(1000))
-    survey = Survey((), strict=False)
-    survey.add_files(checkpoints.find([path]), lambda _: path.write_bytes(b""))
-    assert "shrank" in survey.report().unread["a.npy"]
+    builder = ReportBuilder((), strict=False)
+    report = checkpoints.report_of(
+        checkpoints.find([path]), builder, lambda _: path.write_bytes(b"")
+    )
+    assert "shrank" in report.unread["a.npy"]

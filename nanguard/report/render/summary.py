@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
 _HEADERS = ("tensor", "dtype", "shape", "NaN", "Inf", "zero", "min", "max", "mean", "first bad")
 ROWS_IN_AN_ERROR = 8
-MOST_NEARBY = 3
 _MOST_ALIKE = 8
 
 

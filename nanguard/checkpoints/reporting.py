@@ -1,0 +1,99 @@
+"""Scans the files of a listing, and makes one Report of them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+
+from ..devices.formats import Format
+from ..report import Report
+from ..report.builder import Matches, ReportBuilder
+from ..report.fitting import Fit, Losses
+from ..tensors.adapter import Role
+from ..tensors.measure import Measurement, Nearby
+from . import scanning, verdicts
+from .discovery import Listing, WeightFile
+from .scanning import Measured, Result
+from .stream import Progress
+
+Spread = Callable[
+    [Callable[[WeightFile], list[Result]], Sequence[WeightFile]], Iterable[list[Result]]
+]
+"""Like ``map``, and in the same order, but perhaps on other machines."""
+
+
+def report_of(
+    listing: Listing,
+    builder: ReportBuilder,
+    progress: Progress | None = None,
+    *,
+    fits: Format | None = None,
+    spread: Spread = map,
+) -> Report:
+    matches = builder.skip_test
+    names_in: dict[str, list[str]] = {}
+    for label, reason in listing.problems.items():
+        # Leaving out a file that need not be weights does not excuse a scan of nothing.
+        if label in listing.unknown and matches and matches(label):
+            continue
+        if not builder.skips(label):
+            names_in[label] = [builder.add_unread(label, reason)]
+    labelled = len(listing.files) + len(listing.problems) - len(listing.unknown) > 1
+    files = [file for file in listing.files if not builder.skips(file.label)]
+    scan = functools.partial(_scan_file, matches, labelled, fits, progress)
+    misfits: dict[str, Losses] = {}
+    values: dict[str, int] = {}
+    for file, results in zip(files, spread(scan, files), strict=True):
+        names = _add_results(builder, file, results, labelled, misfits)
+        names_in |= dict.fromkeys((file.label, *file.aliases), names)
+        counts = [each.stats.numel for _, each in results if isinstance(each, Measured)]
+        if (names or not results) and len(counts) == len(names):
+            values |= dict.fromkeys((file.label, *file.aliases), sum(counts))
+    checkpoints = list(verdicts.judged(listing, builder.report(), names_in, values, matches))
+    if builder.is_empty():
+        labels = ", ".join([file.label for file in listing.files][:3] or [*listing.unknown][:3])
+        what = "it holds no tensors" if listing.files else "there is no other file to read"
+        builder.add_unread(labels, f"{what}, so nothing was checked")
+    return builder.report(checkpoints, Fit(fits.name, misfits) if fits else None)
+
+
+def _scan_file(
+    matches: Matches | None,
+    labelled: bool,
+    fits: Format | None,
+    progress: Progress | None,
+    file: WeightFile,
+) -> list[Result]:
+    def skips(inner: str) -> object:
+        name = _full_name(file.label, inner, labelled)
+        return matches is not None and (matches(name) or (inner and matches(inner)))
+
+    return scanning.scan(file, skips, fits, progress)
+
+
+def _add_results(
+    builder: ReportBuilder,
+    file: WeightFile,
+    results: list[Result],
+    labelled: bool,
+    misfits: dict[str, Losses],
+) -> list[str]:
+    names = []
+    for inner, result in results:
+        name = _full_name(file.label, inner, labelled)
+        if result is None:
+            builder.add_skipped()
+        elif isinstance(result, str):
+            names.append(builder.add_unread(name, result))
+        else:
+            stats, tally, nearby, is_parameter, losses = result
+            role = Role.PLAIN if is_parameter else Role.STORED
+            figures = Measurement(stats, tally, nearby and functools.partial(Nearby, *nearby))
+            names.append(builder.add_measured(name, inner or file.path.stem, role, figures))
+            if losses is not None and losses.matter:
+                misfits[names[-1]] = losses
+    return names
+
+
+def _full_name(label: str, inner: str, labelled: bool) -> str:
+    return f"{label}:{inner}" if labelled and inner else inner or label
