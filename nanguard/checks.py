@@ -18,7 +18,7 @@ from .base.errors import UnreadableError
 from .devices.protocol import Stats
 from .report import Level, NonFiniteError, Report, announce, error_message, merging
 from .report import finding as findings
-from .report.builder import UNNAMED, Skip, Survey
+from .report.builder import UNNAMED, ReportBuilder, Skip
 from .report.finding import Finding
 from .report.log import log
 from .tensors import fast_path, frameworks, nest
@@ -116,14 +116,14 @@ def scan(x_or_paths: Any, *, skip: Skip = (), strict: bool = False, group: Any =
     """
     if group is None and skip is _NO_SKIP and (clean := _if_flat_and_clean(x_or_paths)) is not None:
         return clean
-    survey = Survey(skip, strict, for_ranks=group is not None)
+    builder = ReportBuilder(skip, strict, for_ranks=group is not None)
     if group is None:
-        return _scan(x_or_paths, survey)
+        return _scan(x_or_paths, builder)
     report = Report({}, [], unread={UNNAMED: "the scan raised an error"}, notes={})
     try:
-        report = _scan(x_or_paths, survey)
+        report = _scan(x_or_paths, builder)
     finally:
-        parts = ranks.from_every_rank(merging.Part(report, survey.shards or {}), group)
+        parts = ranks.from_every_rank(merging.Part(report, builder.shards or {}), group)
     return merging.merged(parts)
 
 
@@ -144,7 +144,7 @@ def _if_flat_and_clean(x: Any) -> Report | None:
     return Report(tensors, (), unread={}, notes={}) if is_plain else None
 
 
-def _scan(x: Any, survey: Survey) -> Report:
+def _scan(x: Any, builder: ReportBuilder) -> Report:
     if isinstance(x, Iterator):
         first = list(itertools.islice(x, 1))
         x = itertools.chain(first, x)
@@ -154,10 +154,10 @@ def _scan(x: Any, survey: Survey) -> Report:
         x = [x]
     if isinstance(x, (list, tuple, set, frozenset)) and all(map(_is_path, x)):
         paths = list(x) if isinstance(x, (list, tuple)) else sorted(x, key=os.fspath)
-        survey.add_files(_checkpoints().find(paths))
-    else:
-        survey.add_leaves(nest.walk(x), lenient=True)
-    return survey.report()
+        report: Report = _checkpoints().report_of(_checkpoints().find(paths), builder)
+        return report
+    builder.add_leaves(nest.walk(x), lenient=True)
+    return builder.report()
 
 
 @functools.cache
@@ -165,7 +165,6 @@ def _scan(x: Any, survey: Survey) -> Report:
 def _checkpoints() -> Any:
     """With all that reading a file would otherwise import part way through."""
     from . import checkpoints
-    from .checkpoints import scanning, series  # noqa: F401
 
     codecs.lookup("cp437")  # Of the names in a zip.
     return checkpoints
@@ -218,17 +217,17 @@ def check(
     if is_clean and not (isinstance(x, dict) and _may_mislead(x, True)):
         return x
 
-    survey, result = Survey(skip, strict), x
+    builder, result = ReportBuilder(skip, strict), x
     if isinstance(x, Iterator):
         result = []
         x = _keeping(x, result)
     leaves: list[nest.Leaf] = []
-    survey.add_leaves(
+    builder.add_leaves(
         _keeping(nest.walk(x), leaves) if listeners else nest.walk(x), name or "", lenient=False
     )
-    if only_bad and survey.is_ok():
+    if only_bad and builder.is_ok():
         return result
-    report = survey.report()
+    report = builder.report()
     named = ((nest.join(name or "", leaf.name) or UNNAMED, leaf.value) for leaf in leaves)
     failed = {path: tensor for path, tensor in named if path in report.bad}
     finding = next((found for hear in listeners if (found := hear(failed))), None)

@@ -12,6 +12,7 @@ _NOW_IN = {
     "formats": "devices.formats",
     "protocol": "devices.protocol",
     "measure": "tensors.measure",
+    "survey": "report.builder",
     "views": "tensors.views",
     "torch.grad_scaler": "frameworks.torch.grad_scaler",
     "torch.master_weights": "frameworks.torch.master_weights",
@@ -19,6 +20,7 @@ _NOW_IN = {
     "guard.audit_result": "auditing.result",
     "guard.keeper": "guard.state",
 }
+_NOW_CALLED = {"Survey": "ReportBuilder"}
 
 
 class _Moved(ModuleType):
@@ -26,7 +28,7 @@ class _Moved(ModuleType):
         if not name[:1].isupper():  # Tools that search all modules must not cause an import.
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
         now_in = _NOW_IN[self.__name__.removeprefix("nanguard.")]
-        return getattr(importlib.import_module(f"nanguard.{now_in}"), name)
+        return getattr(importlib.import_module(f"nanguard.{now_in}"), _NOW_CALLED.get(name, name))
 
 
 def keep_old_names() -> None:

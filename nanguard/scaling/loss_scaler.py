@@ -11,7 +11,7 @@ import numpy as np
 from ..base import ranks
 from ..devices.protocol import Verdict
 from ..report import storage
-from ..report.builder import Survey
+from ..report.builder import ReportBuilder
 from ..tensors import nest
 from . import unscaling
 from .overflow import incurable
@@ -62,8 +62,8 @@ class LossScaler:
         self._group = group
         self.consecutive_skips = self.total_skips = self._skips_at_min_scale = 0
         self.last_overflow = ()
-        self._survey: Survey | None = None
-        """Of the tensors of this step's unscales that overflowed."""
+        self._survey: ReportBuilder | None = None
+        """Of the tensors of this step's unscales that overflowed. Pickles have it by this name."""
         self._unread: list[tuple[Verdict, Any]] = []
         self._is_agreed = False
 
@@ -191,7 +191,7 @@ class LossScaler:
 
     def _note_overflow(self, grads: Any) -> None:
         is_first, leaves = self._survey is None, list(nest.walk(grads, gradients=True))
-        self._survey = self._survey or Survey((), strict=True)
+        self._survey = self._survey or ReportBuilder((), strict=True)
         self._survey.add_leaves(leaves, lenient=True)
         self._survey.report()  # Measures them now, before they are cleared or clipped.
         gives_up = self._is_at_min() and self._skips_at_min_scale + 1 >= self._patience()
