@@ -4,17 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ..devices.formats import FORMATS, Format, range_of
 from ..devices.protocol import Buffer
-from .render.document import Document, Line, Row, Table
-from .render.summary import largest, number, plural, shape_text
-
-if TYPE_CHECKING:
-    from .report import Report
 
 _SHORT_NAMES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"}
 
@@ -70,22 +65,3 @@ def losses(buffer: Buffer, fmt: Format) -> Losses:
             for each in (sizes < np.inf, sizes == 0, sizes < kept.overflow, sizes <= kept.underflow)
         )
     return Losses(*(repeats * count for count in (finite - inside, tiny - zero, finite - zero)))
-
-
-def describe(fit: Fit, report: Report) -> Document:
-    if not fit.misfits:
-        which = "that was read " if report.unread else ""
-        return [Line(f"Every tensor {which}fits {fit.format}.", "good")] if len(report) else []
-    rows = []
-    for name, (overflow, flushed, nonzero) in fit.misfits.items():
-        stats = report[name]
-        counts = f"{overflow:,}", f"{flushed:,} of {nonzero:,}"
-        cells = name, stats.dtype, shape_text(stats.shape), number(largest(stats)), *counts
-        rows.append(Row(cells, "warn"))
-    kept = range_of(FORMATS[fit.format])
-    title = (
-        f"{plural(len(rows), 'tensor')} would not fit {fit.format}, which holds magnitudes from "
-        f"{number(2 * kept.underflow)} to {number(kept.largest)}"
-    )
-    headers = "tensor", "dtype", "shape", "largest", "overflow", "flush to zero"
-    return [Line(title, "warn"), Table(headers, rows, numeric=range(3, 6))]

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import logging
 import sys
-from typing import TYPE_CHECKING
 
 from .levels import Level
 from .render import summary
 from .render.document import Document, Line, as_text, show
-
-if TYPE_CHECKING:
-    from .report import Report
+from .report import Report
 
 
 class _LastResort(logging.Handler):

@@ -5,15 +5,13 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from types import NoneType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..devices.protocol import Stats
+from .contents import Contents
 from .fitting import Fit, Losses, target
 from .series import Checkpoint, last_clean
 from .storage import NUMBER, field, parse, stats_from_data, stats_to_data
-
-if TYPE_CHECKING:
-    from .report import Report
 
 VERSION = 1
 
@@ -31,7 +29,7 @@ _CHECKPOINT_FIELDS: dict[str, tuple[type, ...]] = {
 }
 
 
-def dumps(report: Report) -> str:
+def dumps(report: Contents) -> str:
     data = {
         "version": VERSION,
         "ok": report.ok,

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from types import NoneType
 from typing import Any
 
 from ...base.errors import printable
 from ...devices.formats import FLOAT16_OVERFLOW
 from .. import storage
-from ..finding import Finding
 from .summary import largest, plural
 
 _PANELS = {"outputs": "Layer outputs", "gradients": "Gradients", "weights": "Weights"}
@@ -68,13 +68,13 @@ class Curves:
         series[step] = max(size, series.get(step, 0.0))
 
     def _mark(self, record: Mapping[str, Any]) -> None:
-        finding = Finding.from_json(record["finding"]) if record.get("finding") else None
-        step = finding.step if finding else storage.field(record, "step", int)
+        finding = record.get("finding")
+        step = storage.field(finding or record, "step", int)
         label = "NaN or Inf" if record.get("count") == 1 else ""
-        if finding is not None:
-            label = f"{finding.kind} from {finding.op}" + f" in {finding.module}" * bool(
-                finding.module
-            )
+        if finding:
+            kind, op = (storage.field(finding, key, str) for key in ("kind", "op"))
+            module = storage.field(finding, "module", str, NoneType)
+            label = f"{kind} from {op}" + (f" in {module}" if module else "")
         self.incidents[step] = self.incidents.get(step) or label
 
     def _forget_from(self, first: int) -> None:

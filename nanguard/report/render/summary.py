@@ -4,17 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from ...base.errors import quoted
 from ...devices.formats import FLOAT16_OVERFLOW
 from ...devices.protocol import Stats
 from ...tensors.measure import Nearby
+from ..contents import Contents
 from ..levels import Level
 from .document import Document, Fields, Line, Row, Table, Tone, as_text
-
-if TYPE_CHECKING:
-    from ..report import Report
 
 _HEADERS = ("tensor", "dtype", "shape", "NaN", "Inf", "zero", "min", "max", "mean", "first bad")
 ROWS_IN_AN_ERROR = 8
@@ -22,7 +19,7 @@ _MOST_ALIKE = 8
 
 
 def describe(
-    report: Report, level: Level, rank: int | None = None, most: int | None = None
+    report: Contents, level: Level, rank: int | None = None, most: int | None = None
 ) -> Document:
     """``most`` caps the number of bad tensors that are listed."""
     bad = list(report.bad)
@@ -76,11 +73,11 @@ def unread_fields(unread: Mapping[str, str], *, everything: bool = False) -> Fie
     return Fields(pairs, "Could not read:", "bad")
 
 
-def error_message(report: Report, rank: int | None) -> str:
+def error_message(report: Contents, rank: int | None) -> str:
     return as_text(describe(report, Level.WARN, rank, ROWS_IN_AN_ERROR))
 
 
-def too_large(report: Report) -> Mapping[str, Stats]:
+def too_large(report: Contents) -> Mapping[str, Stats]:
     """The tensors of floats that pass now, and would not after a cast to float16."""
     return {
         name: stats
@@ -129,7 +126,7 @@ def values_text(nearby: Nearby) -> str:
     return "  ".join(texts)
 
 
-def headline(report: Report, rank: int | None) -> Line:
+def headline(report: Contents, rank: int | None) -> Line:
     where = "" if rank is None else f" on rank {rank}"
     if bad := report.bad:
         kinds = ["NaN"] if any(stats.num_nan for stats in bad.values()) else []

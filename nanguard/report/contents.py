@@ -1,0 +1,67 @@
+"""What a Report holds. It is apart so that what stores and shows a Report need not import it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from types import MappingProxyType
+
+from ..devices.protocol import Stats
+from ..tensors.measure import Nearby
+from . import fitting, series
+
+
+class Contents(Mapping[str, Stats]):
+    def __init__(
+        self,
+        tensors: Mapping[str, Stats],
+        bad: Iterable[str],
+        *,
+        unread: Mapping[str, str],
+        notes: Mapping[str, str],
+        nearby: Mapping[str, Nearby] | None = None,
+        ranks: Mapping[str, tuple[int, ...]] | None = None,
+        checkpoints: Iterable[series.Checkpoint] = (),
+        fit: fitting.Fit | None = None,
+    ) -> None:
+        self._tensors = dict(tensors)
+        self._bad = {name: tensors[name] for name in bad}
+        self._unread = dict(unread)
+        self._notes = dict(notes)
+        self._nearby = dict(nearby or {})
+        self._ranks = dict(ranks or {})
+        self._checkpoints = list(checkpoints)
+        self._fit = fit
+
+    @property
+    def ok(self) -> bool:
+        """Nothing is bad, and nothing is unread."""
+        return not self._bad and not self._unread
+
+    @property
+    def bad(self) -> Mapping[str, Stats]:
+        """The tensors that fail."""
+        return MappingProxyType(self._bad)
+
+    @property
+    def unread(self) -> Mapping[str, str]:
+        """What could not be looked at, and why."""
+        return MappingProxyType(self._unread)
+
+    @property
+    def notes(self) -> Mapping[str, str]:
+        """The tensors whose Inf looks deliberate, and why."""
+        return MappingProxyType(self._notes)
+
+    @property
+    def ranks(self) -> Mapping[str, tuple[int, ...]]:
+        """After a scan with ``group``, the ranks on which each failing tensor is bad."""
+        return MappingProxyType(self._ranks)
+
+    def __getitem__(self, name: str) -> Stats:
+        return self._tensors[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
