@@ -12,18 +12,10 @@ from typing import IO, Any
 
 from ..devices.protocol import Stats
 from . import storage
-from .render import document
-from .render.document import Document, Fields, Line
-from .render.summary import stats_row, stats_table
+from .render import document, explanation
+from .render.document import Document
 
 VERSION = 1
-
-_PHASES = {
-    "input": "the input of",
-    "forward": "the forward pass of",
-    "backward": "the backward pass of",
-    "optimizer": "the optimizer at",
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,34 +128,7 @@ def to_data(finding: Finding) -> dict[str, Any]:
 
 
 def describe(finding: Finding) -> Document:
-    rank = "" if finding.rank is None else f" on rank {finding.rank}"
-    when = f"{_PHASES.get(finding.phase, finding.phase)} step {finding.step}{rank}"
-    source = "" if finding.op == finding.phase == "input" else f" from {finding.op},"
-    blocks: Document = [Line(f"{finding.kind}{source} in {when}", "bad")]
-
-    origin = origin_of(finding)
-    where, at = origin.where(), finding.chain.index(origin) if origin in finding.chain else 0
-    story = ("before", finding.chain[:at]), ("then", finding.chain[at + 1 :])
-    facts = [
-        ("at", where),
-        ("", finding.source),
-        ("inside", finding.inside),
-        ("cause", finding.cause),
-    ]
-    facts.append(("values", finding.values))
-    for label, events in (*story, ("or from", finding.candidates)):
-        facts += [("" if number else label, str(each)) for number, each in enumerate(events)]
-    facts.append(("try", finding.hint))
-    blocks.append(Fields([fact for fact in facts if fact[1]]))
-
-    numbered = len(finding.inputs) > 1
-    rows = [
-        stats_row(f"input {number}" if numbered else "input", stats)
-        for number, stats in enumerate(finding.inputs[:6])
-    ]
-    label = "output" if finding.op != "input" else "bad input" if rows else "input"
-    rows += [stats_row(label, finding.output, "bad")] if finding.output else []
-    return [*blocks, stats_table(rows)] if rows else blocks
+    return explanation.describe(finding, origin_of(finding))
 
 
 _PLAIN_TYPES = {
