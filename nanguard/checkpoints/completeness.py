@@ -13,7 +13,7 @@ from pathlib import PurePath
 
 from ..devices.protocol import Stats
 from .discovery import Listing
-from .names import SETTINGS, WEIGHTS
+from .names import SETTINGS, sounds_like_weights
 from .series import BESIDE_WEIGHTS, BY_PRODUCT, METRIC, Saved
 
 _NUMBER = re.compile(r"\d{1,18}k?")
@@ -176,7 +176,7 @@ class _History:
 
 def _in_another_format(family: str, step: _Families, earlier: _Families) -> list[str]:
     stem = _FORMAT_AND_SHARD.sub("", family)
-    new = (other for other in step if other not in earlier and WEIGHTS.search(other))
+    new = (other for other in step if other not in earlier and sounds_like_weights(other))
     return [k for other in new if _FORMAT_AND_SHARD.sub("", other) == stem for k in step[other]]
 
 

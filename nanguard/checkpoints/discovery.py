@@ -16,7 +16,8 @@ from typing import IO
 
 from ..base.errors import printable
 from . import foreign, harmless, names
-from .formats.table import HEAD, is_distributed_index, looks_like_weights
+from .formats import distributed, gguf
+from .formats.table import HEAD, looks_like_weights
 from .stream import reason
 
 _SHARD_NAME = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\..*)")
@@ -93,12 +94,12 @@ class _Finder:
         # Named files first, so that a blob in the Hugging Face cache goes by its link's name.
         others = []
         for each in everything:
-            if each.name in names.STORES:
+            if names.store_marked_by(each.name):
                 self._add_problem(each, stores.reason(each.parent))
-            elif names.WEIGHTS.search(each.name):
+            elif names.sounds_like_weights(each.name):
                 self._add_file(each)
                 self._require_other_shards(each)
-                if each.suffix == ".distcp" and each.name.startswith("__"):
+                if each.suffix == distributed.SHARD_SUFFIX and each.name.startswith("__"):
                     self._require_metadata(each.parent)
             else:
                 others.append(each)
@@ -170,7 +171,8 @@ class _Finder:
             self.unknown[label] = path
 
     def _add_file(self, path: Path) -> WeightFile | None:
-        if path.suffix == ".distcp" and (indexes := self._distributed_indexes(path.parent)):
+        is_shard = path.suffix == distributed.SHARD_SUFFIX
+        if is_shard and (indexes := self._distributed_indexes(path.parent)):
             for index in indexes:
                 self._add_file(index)
             return None
@@ -190,8 +192,8 @@ class _Finder:
         is_folders = is_index and path.name == ".metadata" and path.parent != self._root
         label = self._label(path.parent if is_folders else path)
         if (file := self.files.get(identity)) is None:
-            shards = filter(os.path.isfile, path.parent.glob("*.distcp")) if is_index else ()
-            size = status.st_size + sum(map(os.path.getsize, shards))
+            shards = path.parent.glob(f"*{distributed.SHARD_SUFFIX}") if is_index else ()
+            size = status.st_size + sum(map(os.path.getsize, filter(os.path.isfile, shards)))
             file = self.files[identity] = WeightFile(path, label, size, status.st_mtime)
         elif label != file.label and label not in file.aliases:
             file.aliases.append(label)
@@ -200,13 +202,13 @@ class _Finder:
     def _distributed_indexes(self, folder: Path) -> list[Path]:
         if folder not in self._indexes:
             found = sorted(folder.glob("*.metadata"))
-            self._indexes[folder] = [path for path in found if _begins(path, is_distributed_index)]
+            self._indexes[folder] = [path for path in found if _begins(path, distributed.matches)]
         return self._indexes[folder]
 
     def _add_other_splits(self, path: Path) -> None:
         """llama.cpp is given the first file of a split model, and means them all."""
         match = _SHARD_NAME.fullmatch(path.name)
-        if match and int(match[2]) == 1 and path.suffix.lower() == ".gguf":
+        if match and int(match[2]) == 1 and path.suffix.lower() == gguf.SUFFIX:
             for number in range(1, int(match[4]) + 1):
                 if os.path.lexists(split := path.with_name(f"{match[1]}{number:05}{match[3]}")):
                     self._add_file(split)
@@ -221,7 +223,7 @@ class _Finder:
             if (
                 shards is None
                 and not required
-                and not names.WEIGHTS.search(path.name.split(".index")[0])
+                and not names.sounds_like_weights(path.name.split(".index")[0])
             ):
                 return  # An index of something else.
             if not (shards and isinstance(shards, dict) and all(map(_is_name, shards.values()))):
@@ -269,7 +271,7 @@ class _Stores:
     """The folders that are one Orbax checkpoint or Zarr store, in many files."""
 
     def __init__(self, files: Sequence[Path]) -> None:
-        self._kinds = {p.parent: names.STORES[p.name] for p in files if p.name in names.STORES}
+        self._kinds = {p.parent: kind for p in files if (kind := names.store_marked_by(p.name))}
 
     def reason(self, folder: Path) -> str:
         """It is empty outside a store. The outermost counts, since Orbax writes Zarr arrays."""

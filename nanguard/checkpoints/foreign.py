@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 NOT_READ = "which nanguard does not read; load it, and pass the result to nanguard.scan"
 
@@ -60,7 +61,7 @@ def is_flax(head: bytes) -> bool:
     return re.match(_FLAX, head, re.DOTALL) is not None
 
 
-def why_unread(head: bytes) -> str:
+def why_unread(head: bytes, formats: Sequence[str]) -> str:
     """For a file that was named, or whose name says that it holds weights."""
     if not head:
         return "it is empty"
@@ -70,7 +71,7 @@ def why_unread(head: bytes) -> str:
         return f"it is truncated: it has only {len(head)} bytes"
     if not any(head):
         return "it begins with nothing but zeros, as a save or a copy that never finished does"
-    return "it is not in a format that nanguard reads (safetensors, torch, Paddle, GGUF, NumPy)"
+    return f"it is not in a format that nanguard reads ({', '.join(formats)})"
 
 
 def why_unknown(head: bytes) -> str:

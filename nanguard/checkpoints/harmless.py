@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import contextlib
 import importlib
+import io
 import os
 import re
 import tarfile
@@ -14,7 +15,7 @@ from pathlib import PurePath
 from typing import IO
 
 from . import foreign, names
-from .formats import table
+from .formats import table, zipped
 
 SAMPLE = 4096
 _FEW_BYTES = 40
@@ -71,7 +72,7 @@ def is_harmless(name: str, file: IO[bytes]) -> bool:
     head = file.read(SAMPLE)
     if _has_signature(name, head):
         return True
-    if not head.startswith((*_PACKERS, *table.ZIP)) and not foreign.is_tar(head):
+    if not (head.startswith((*_PACKERS,)) or zipped.matches(head) or foreign.is_tar(head)):
         return _is_text(name, head, *_later_samples(file))
     try:
         return _holds_nothing_else(name, head, file)
@@ -159,7 +160,9 @@ def _holds_nothing_else(name: str, head: bytes, file: IO[bytes]) -> bool:
             return False
         if not names.IGNORED_FOLDERS.isdisjoint(own.parts) or own.name.startswith("._"):
             continue
-        if names.WEIGHTS.search(own.name) or own.name in names.STORES:
+        if names.sounds_like_weights(own.name) or names.store_marked_by(own.name):
+            return False
+        if table.looks_like_weights(io.BytesIO(start)):
             return False
         if not (_has_signature(own.name, start) or _is_text(own.name, start)):
             return False
@@ -169,7 +172,7 @@ def _holds_nothing_else(name: str, head: bytes, file: IO[bytes]) -> bool:
 def _members(name: str, head: bytes, file: IO[bytes]) -> Iterator[tuple[str, bytes]]:
     """The name and the first bytes of each."""
     file.seek(0)
-    if head.startswith(table.ZIP):
+    if zipped.matches(head):
         with zipfile.ZipFile(file) as archive:
             for info in archive.infolist():
                 # zipfile sets no bound on how much the other methods decompress at once.

@@ -7,11 +7,13 @@ import mimetypes
 import re
 from pathlib import PurePath
 
-WEIGHTS = re.compile(
-    r"\.(safetensors|sft|npy|npz|pt|pth|pth\.tar|pt2|ptl|pte|bin|ckpt|distcp|nemo|pkl|pickle|joblib"
-    r"|pdparams|pdopt|pdiparams|gguf|ggml|h5|hdf5|keras|msgpack|onnx|onnx_data|pb|tflite|ot"
-    r"|eqx|flax|torchscript|mlmodel|ocdbt|zarray|incomplete|data-\d+-of-\d+)"
-    r"(\.(gz|bz2|xz|zst|lz4|zip))?$"
+from .formats import table
+
+_PACKED = re.compile(r"\.(gz|bz2|xz|zst|lz4|zip)$", re.IGNORECASE)
+_UNREAD_WEIGHTS = re.compile(
+    r"\.(pt2|pte|nemo|joblib|pdiparams|ggml|h5|hdf5|keras|msgpack|onnx|onnx_data|pb|tflite|ot"
+    r"|eqx|flax|mlmodel|ocdbt|zarray|incomplete|data-\d+-of-\d+)"
+    rf"({_PACKED.pattern}|$)"
     # Archives that say what they hold, and Flax's msgpack files.
     r"|(model|ckpt|checkpoint|weights).*\.(zip|tgz|tar(\.(gz|bz2|xz|zst))?)$|^checkpoint_\d+$",
     re.IGNORECASE,
@@ -19,7 +21,7 @@ WEIGHTS = re.compile(
 INDEX = re.compile(r"\.index(\.\w+)?\.json$", re.IGNORECASE)
 SETTINGS = re.compile(r"(state|config|meta|args|params|token).*\.(json|ya?ml)$", re.IGNORECASE)
 
-STORES = {
+_STORES = {
     "manifest.ocdbt": "an Orbax checkpoint",
     "_METADATA": "an Orbax checkpoint",
     ".zarray": "a Zarr store",
@@ -41,6 +43,15 @@ _HARMLESS = re.compile(
     r"|tfevents|^(tokenizer|spiece|sentencepiece.*)\.model$|^latest-run$|^\.#",
     re.IGNORECASE,
 )
+
+
+def sounds_like_weights(name: str) -> bool:
+    is_read = table.has_suffix(name) or table.has_suffix(_PACKED.sub("", name))
+    return is_read or _UNREAD_WEIGHTS.search(name) is not None
+
+
+def store_marked_by(name: str) -> str | None:
+    return _STORES[name] if name in _STORES and not table.has_suffix(name) else None
 
 
 def sounds_harmless(name: str) -> bool:

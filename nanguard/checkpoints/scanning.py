@@ -15,9 +15,8 @@ from ..devices.protocol import Buffer, Stats, Tally
 from ..report.fitting import Losses, losses
 from ..tensors.measure import Measurement, Nearby, Partial, combined, measure, tallied
 from ..tensors.views import Piece
-from . import quantized
+from . import quantized, reading
 from .discovery import WeightFile
-from .formats import table
 from .stored import Part, Stored, Strided
 from .stream import Progress, Stream, unreadable
 
@@ -49,7 +48,7 @@ def scan(
     try:
         with open(file.path, "rb", buffering=0) as handle:
             source = Stream(handle, os.fstat(handle.fileno()).st_size, progress)
-            entries = [(n, None if skips(n) else each) for n, each in table.read(file, source)]
+            entries = [(n, None if skips(n) else each) for n, each in reading.read(file, source)]
             tensors = list(dict.fromkeys(each for _, each in entries if isinstance(each, Stored)))
             figures = _measure(tensors, fits)
     except OSError as error:

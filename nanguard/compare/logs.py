@@ -6,6 +6,7 @@ import os
 import re
 from typing import NamedTuple
 
+from ..checkpoints.formats import table
 from ..devices.formats import FORMATS, Range, range_of
 from ..devices.protocol import Stats
 from ..report.finding import short_path
@@ -26,7 +27,9 @@ def is_log(path: str) -> bool:
     if os.path.exists(path) and not os.path.isfile(path):
         raise ValueError(f"{path} is not a regular file")
     with open(path, "rb") as file:
-        return _LOG.match(file.read(256)) is not None and ".index." not in os.path.basename(path)
+        head = file.read(table.HEAD)
+    is_weights = table.matching(head) is not None or ".index." in os.path.basename(path)
+    return not is_weights and _LOG.match(head) is not None
 
 
 class _Run:

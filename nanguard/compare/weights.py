@@ -10,8 +10,7 @@ from collections.abc import Iterable
 from pathlib import PurePath
 
 from ..base.errors import UnreadableError
-from ..checkpoints import Listing, find, series
-from ..checkpoints.formats import table
+from ..checkpoints import Listing, find, reading, series
 from ..checkpoints.stored import Stored
 from ..checkpoints.stream import Reopened, unreadable
 from ..report.builder import UNNAMED
@@ -84,7 +83,7 @@ def _tensors(path: str, listing: Listing, side: str, result: Comparison) -> tupl
     found: list[tuple[str, str, Stored | str]] = []
     for file in listing.files:
         try:
-            entries = table.read(file, Reopened(file.path, None))
+            entries = reading.read(file, Reopened(file.path, None))
         except OSError as error:
             entries = [("", unreadable(error).reason)]
         stem = str(PurePath(file.label).with_suffix("")) if len(listing.files) > 1 else UNNAMED

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,8 +14,10 @@ from ..pickle import unpickling
 from ..pickle.unpickling import Record, fields, sizes
 from ..stored import Assembled, Entry, Stored, Strided
 from ..stream import Reopened, Source, Window, reason
+from . import pickled
+from .context import Context
 
-Read = Callable[[Source], Iterator[Entry]]
+SHARD_SUFFIX = ".distcp"
 _CORRUPT = "its distributed checkpoint metadata is corrupt"
 
 
@@ -26,7 +28,14 @@ class _Chunk(NamedTuple):
     origin: tuple[int, ...]
 
 
-def read(source: Source, path: Path, read_zip: Read) -> Iterator[Entry]:
+def matches(head: bytes) -> bool:
+    return unpickling.matches(head) and b"torch.distributed.checkpoint.metadata" in head[:64]
+
+
+def read(source: Source, context: Context) -> Iterator[Entry]:
+    if (path := context.path) is None:  # Within another file, it has no shards beside it.
+        yield from pickled.read(source, context)
+        return
     metadata = fields(unpickling.load(source).value)
     described = fields(metadata.get("state_dict_metadata"))
     chunks = _chunks(metadata.get("storage_data"))
@@ -46,7 +55,7 @@ def read(source: Source, path: Path, read_zip: Read) -> Iterator[Entry]:
         try:
             if isinstance(file := shard(chunk.file), str):
                 raise UnreadableError("it is missing")
-            return list(read_zip(Window(file, chunk.start, chunk.length)))
+            return list(context.nested(Window(file, chunk.start, chunk.length)))
         except UnreadableError as error:
             raise UnreadableError(f"a part of it is in {chunk.file}, and {error.reason}") from None
 

@@ -10,7 +10,7 @@ import math
 import struct
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,9 @@ from ...devices.formats import FORMATS
 from .. import limits
 from ..stored import Entry, Stored, Strided, encoded
 from ..stream import Source
+from .context import Context
+
+SUFFIX = ".gguf"
 
 Blocks = NDArray[np.uint8]
 
@@ -46,7 +49,16 @@ _DECODERS: dict[str, Callable[[Blocks], NDArray[Any]]] = {
 }
 
 
-def read(source: Source) -> Iterator[Entry]:
+def matches(head: bytes) -> bool:
+    return head.startswith(b"GGUF")
+
+
+def confirms(head: bytes, file: IO[bytes]) -> bool:
+    """A text may begin with the word, but has no version after it."""
+    return len(head) < 8 or 0 in head[4:8]
+
+
+def read(source: Source, context: Context) -> Iterator[Entry]:
     try:
         import gguf
     except ImportError:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,22 +14,22 @@ from numpy.lib import format as npy_format
 from ...base.errors import UnreadableError
 from ...tensors.nest import join
 from .. import arrays
+from ..pickle import unpickling
 from ..stored import Entry
 from ..stream import Source, reason
+from . import pickled
+from .context import Context
 
 _MAGIC = b"\x93NUMPY"
 LARGEST_HEADER = 1 << 18
 LARGEST_RECORD = 64 << 20
-
-Unpickle = Callable[[Source, int], tuple[Iterator[Entry], int]]
-"""Gives the tensors in the pickle at an offset, and where it ends."""
 
 
 def matches(head: bytes) -> bool:
     return head.startswith(_MAGIC)
 
 
-def read(stream: Source, unpickle: Unpickle) -> Iterator[Entry]:
+def read(stream: Source, context: Context) -> Iterator[Entry]:
     """``np.save`` on an open file appends, so more arrays may follow the first."""
     offset = number = 0
     while offset < stream.size or not number:
@@ -38,7 +38,8 @@ def read(stream: Source, unpickle: Unpickle) -> Iterator[Entry]:
         offset, shape, fortran, dtype = _header(stream, offset)
         found: Iterator[Entry]
         if dtype.hasobject:
-            found, end = unpickle(stream, offset)
+            value, end, _ = unpickling.load(stream, offset)
+            found = pickled.walk(value, pickled.Storages(), context.embedded)
         else:
             end = offset + math.prod(shape) * dtype.itemsize
             stream.require(end)

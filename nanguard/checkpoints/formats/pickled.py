@@ -1,10 +1,11 @@
-"""Files made of pickles: plain ones, Paddle's, and torch's zip and legacy formats."""
+"""Files made of pickles: plain ones, Paddle's, and torch's legacy format."""
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import IO, Any
 
 from ...base.errors import UnreadableError
 from ...tensors.nest import join
@@ -14,18 +15,24 @@ from ..pickle.torch import Storage
 from ..pickle.unpickling import Pickle, Record, Reference
 from ..stored import Entry
 from ..stream import Source, Window
-
-if TYPE_CHECKING:
-    from ..archive import Archive
+from .context import Context
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_PADDLE_SUFFIXES = (".pdparams", ".pdopt", ".pdema", ".pdstates", ".pdtensor")
 
 Open = Callable[[str], Source]
 """Gives the bytes of the storage that has a key."""
 
 
-def read(source: Source, embedded: Embedded, *, paddle: bool = False) -> Iterator[Entry]:
+def confirms(head: bytes, file: IO[bytes]) -> bool:
+    """Among thousands of raw chunks, some begin with the two bytes that a pickle does."""
+    file.seek(-1, os.SEEK_END)
+    return file.read(1) == b"." or _LEGACY_MAGIC.to_bytes(10, "little") in head[:32]
+
+
+def read(source: Source, context: Context) -> Iterator[Entry]:
     """``pickle.dump`` and ``torch.save`` on an open file append, so more may follow the first."""
+    paddle = context.path is not None and context.path.suffix.lower() in _PADDLE_SUFFIXES
     offset = number = 0
     while offset < source.size:
         if not unpickling.matches(source.read(offset, min(2, source.size - offset))):
@@ -33,8 +40,8 @@ def read(source: Source, embedded: Embedded, *, paddle: bool = False) -> Iterato
         pickle, storages = _next(source, offset)
         own = str(number) if number or pickle.end < source.size else ""
         plain = not (paddle or pickle.references)
-        for name, content in walk(pickle.value, storages, embedded, paddle=paddle, plain=plain):
-            yield join(own, name), content
+        found = walk(pickle.value, storages, context.embedded, paddle=paddle, plain=plain)
+        yield from ((join(own, name), content) for name, content in found)
         offset, number = pickle.end, number + 1
 
 
@@ -42,51 +49,6 @@ def walk(
     value: Any, storages: Storages, embedded: Embedded, *, paddle: bool = False, plain: bool = False
 ) -> Iterator[Entry]:
     return Walk(storages.find, embedded, paddle=paddle, plain=plain).entries(value)
-
-
-def is_legacy_torch(head: bytes) -> bool:
-    return _LEGACY_MAGIC.to_bytes(10, "little") in head[:32]
-
-
-def torch_folder(archive: Archive) -> str | None:
-    """torch names the folder after the file, which may since have been renamed or zipped again."""
-    found = [info.filename for info in archive.members if f"/{info.filename}".endswith("/data.pkl")]
-    return min(found, key=len).removesuffix("data.pkl") if found else None
-
-
-def read_torch(archive: Archive, folder: str, embedded: Embedded) -> Iterator[Entry]:
-    members = {info.filename: info for info in archive.members}
-    if len(members) < len(archive.members):
-        raise UnreadableError("its zip archive has two members of one name")
-    archive.members.clear()
-    order = b"little"
-    if info := members.get(f"{folder}byteorder"):
-        order = archive.checked(info).head(8)
-    if order not in (b"little", b"big"):
-        raise UnreadableError("its byteorder record is corrupt")
-
-    def records(stem: str) -> Open:
-        def open_storage(key: str) -> Source:
-            if (name := f"{folder}{stem}/{key}") not in members:
-                raise UnreadableError("its storage is missing from the archive")
-            storage = archive.direct(members[name])
-            del members[name]
-            return storage
-
-        return open_storage
-
-    for stem in ("data", "constants"):  # TorchScript keeps a traced or frozen tensor in the second.
-        if info := members.get(f"{folder}{stem}.pkl"):
-            source = archive.checked(info)
-            pickle = unpickling.load(source)
-            if pickle.end < source.size:
-                raise UnreadableError("its pickle is corrupt")
-            storages = Storages(records(stem), order.decode())
-            for name, content in walk(pickle.value, storages, embedded):
-                yield join("" if stem == "data" else stem, name), content
-    for name in members:
-        if name.endswith("/data.pkl") and name != f"{folder}data.pkl":
-            yield name, "it is another checkpoint in the same zip archive; unpack the archive"
 
 
 def _missing(key: str) -> Source:

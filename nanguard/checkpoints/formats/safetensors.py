@@ -12,6 +12,7 @@ from ...base.errors import UnreadableError
 from ...devices.formats import FORMATS
 from ..stored import Entry, Stored, Strided, packed
 from ..stream import Source
+from .context import Context
 
 LARGEST_HEADER = 100_000_000  # The format's own limit.
 
@@ -39,7 +40,7 @@ def matches(head: bytes) -> bool:
     return head[5:8] == bytes(3) and head[8:].lstrip()[:1] == b"{"
 
 
-def read(stream: Source) -> Iterator[Entry]:
+def read(stream: Source, context: Context) -> Iterator[Entry]:
     start, specs = read_header(stream)
     covered, problem = 0, None
     for begin, end, name, dtype, shape in specs:
