@@ -20,7 +20,7 @@ from nanguard.report import events, finding
 from nanguard.report.render import plot
 from nanguard.torch import GradScaler, MasterWeights
 from nanguard.tracing import Trace
-from support import run_cli
+from support import run_cli, run_python
 
 HERE = Path(__file__).parent
 STORED = HERE / "stored"
@@ -115,6 +115,82 @@ def test_master_weights_open():
     (master,) = optimizer.param_groups[0]["params"]
     assert master.tolist() == [[1 - 2**-13, 1 - 2**-12]]
     assert optimizer.state[master]["momentum_buffer"].tolist() == [[1, 2]]
+
+
+PICKLES = {
+    "report": """
+        assert type(x) is ng.Report and (list(x), list(x.bad)) == (["w", "b"], ["w"])
+        assert (x["w"].first_bad, x["b"].max, x["b"].dtype) == ((1,), 4, "float16")
+        assert "w[1]  1  [nan]  3" in str(x) and ng.Report.from_json(x.to_json()) == x
+    """,
+    "series": """
+        assert "The last clean checkpoint is step_2.npz" in str(x)
+        assert "1 tensor would not fit float16" in str(x)
+        data = json.loads(x.to_json())
+        assert [c["verdict"] for c in data["checkpoints"]] == ["clean", "clean", "nonfinite"]
+        assert data["fits"]["tensors"]["step_2.npz:w"]["overflow"] == 1
+    """,
+    "finding": """
+        assert type(x) is ng.Finding and (x.op, x.file, x.line) == ("log", "train.py", 17)
+        assert (x.inputs[0].min, x.output.num_nan, x.chain[0].op) == (-1, 1, "log")
+        assert "log(-1) = nan" in str(x) and ng.Finding.from_json(x.to_json()) == x
+    """,
+    "error": """
+        assert type(x) is ng.NonFiniteError and "NaN from log" in str(x)
+        assert (x.report.bad["y"].first_bad, x.finding.op) == ((1,), "log")
+        assert "NaN in 'y'" in str(x.report) and "failed the check of y" in str(x.finding)
+    """,
+    "incident": """
+        assert type(x) is ng.Incident and (x.step, x.count, x.finding.op) == (1, 1, "log")
+        assert x.report.bad["loss"].num_nan == 1
+        assert "log(-2) = nan" in str(x) and "The step was skipped" in str(x)
+    """,
+    "audit": """
+        assert not x.ok and (x[0].batches, x[0].bad_batches, x[0].finding.op) == (2, [1], "log")
+        assert "NaN or Inf in 1 of 2 batches" in str(x)
+        assert json.loads(x.to_json())["loaders"]["0"]["metrics"] == {"loss": 0}
+    """,
+    "loss-scaler": """
+        assert (x.get_scale(), x.total_skips, x.last_overflow) == (512, 1, ("g",))
+        x.update(x.unscale_({"g": (gradient := np.float32([1024]))}))
+        assert (gradient[0], x.consecutive_skips) == (2, 0)
+    """,
+    "loss-scaler-mid-step": """
+        x.update(True)
+        assert (x.get_scale(), x.total_skips, x.last_overflow) == (256, 2, ("h",))
+    """,
+    "grad-scaler": """
+        import torch, nanguard.torch
+        assert type(x) is nanguard.torch.GradScaler and x.get_scale() == 256
+        weight = torch.ones(1, requires_grad=True)
+        x.scale(weight * torch.inf).backward()
+        x.step(torch.optim.SGD([weight], 1.0))
+        x.update()
+        assert (weight.item(), x.get_scale()) == (1, 128)
+    """,
+    "master-weights": """
+        import nanguard.torch
+        weight, optimizer = x
+        assert type(optimizer) is nanguard.torch.MasterWeights
+        (master,) = optimizer.param_groups[0]["params"]
+        assert master.tolist() == [[1 - 2**-13, 1 - 2**-12]]
+        optimizer.zero_grad()
+        (weight * 4094).sum().backward()
+        optimizer.step()
+        assert weight.tolist() == master.half().tolist() != [[1, 1]]
+    """,
+}
+
+
+@pytest.mark.parametrize("name", PICKLES)
+def test_a_pickle_from_the_first_release_opens_in_a_fresh_process(name):
+    load = f"""
+        import json, pickle
+        with open("{name}-1.pkl", "rb") as file:
+            x = pickle.load(file)
+        import numpy as np, nanguard as ng
+    """
+    run_python(load + PICKLES[name], cwd=STORED)
 
 
 def test_a_dump_opens():
