@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import IO
 
 from ..base.errors import printable
+from ..report.storage import is_draft
 from . import foreign, harmless, names
 from .formats import distributed, gguf
 from .formats.table import HEAD, looks_like_weights
@@ -132,7 +133,9 @@ class _Finder:
             if not os.path.isdir(path):
                 if not entry.name.startswith("._"):  # macOS keeps a file's attributes in these.
                     yield path
-            elif entry.name not in names.IGNORED_FOLDERS and path.resolve() not in seen:
+            elif entry.name in names.IGNORED_FOLDERS or is_draft(path):
+                continue
+            elif path.resolve() not in seen:
                 yield from self._files_under(path, seen)
 
     def _add_other(self, path: Path, stores: _Stores, linked: set[_Identity]) -> None:

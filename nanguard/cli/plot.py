@@ -5,10 +5,12 @@ from __future__ import annotations
 import argparse
 import importlib.util
 import io
+import os
+import shutil
 from pathlib import Path
 
 from ..base.errors import printable
-from ..report import events
+from ..report import events, storage
 from ..report.render import plot
 from ..report.render.summary import plural
 from .status import CLEAN
@@ -36,9 +38,53 @@ def run(arguments: argparse.Namespace) -> int:
     layers = {name for panel in curves.panels.values() for name, steps in panel.items() if steps}
     if not layers and not curves.incidents:
         raise ValueError(f"{log} holds no figures of any layer")
-    picture = io.BytesIO()  # So that a failure leaves an older picture as it was.
+    picture = io.BytesIO()
     plot.figure(curves, log.name).savefig(picture, format=output.suffix[1:] or "png", dpi=110)
-    output.write_bytes(picture.getvalue())
+    _save(output, picture.getvalue())
     counts = plural(len(layers), "layer"), plural(len(curves.incidents), "incident")
     print(f"Drew {' and '.join(counts)} in {printable(str(output))}")
     return CLEAN
+
+
+def _save(output: Path, picture: bytes) -> None:
+    target = Path(os.path.realpath(output))
+    if not _is_stream(output) and os.access(target.parent, os.W_OK) and not target.is_symlink():
+        try:
+            with storage.drafted(target.parent) as private:
+                with open(draft := private / target.name, "wb") as file:
+                    file.write(picture)
+                    file.flush()
+                    os.fsync(file.fileno())
+                if _replaces(draft, target):
+                    return
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(output)) from None
+    # A file that cannot be replaced is overwritten, if possible once a draft has shown the room.
+    output.write_bytes(picture)
+
+
+def _is_stream(output: Path) -> bool:
+    """/dev/stdout and its like may lead to an ordinary file, which another process holds open."""
+    if not output.exists():
+        return False
+    while True:
+        if Path(os.path.realpath(output.parent)) == Path(os.path.realpath("/dev/fd")):
+            return True
+        if not output.is_symlink():
+            return not output.is_file()
+        output = output.parent / output.readlink()
+
+
+def _replaces(draft: Path, target: Path) -> bool:
+    """It does not if the file would lose its owner or its other names, or is read-only."""
+    try:
+        if target.exists():
+            old, new = target.stat(), draft.stat()
+            is_alike = (old.st_uid, old.st_gid, old.st_nlink) == (new.st_uid, new.st_gid, 1)
+            if not (is_alike and os.access(target, os.W_OK)):
+                return False
+            shutil.copymode(target, draft)
+        draft.replace(target)
+    except OSError:  # As for a file that is mounted into a container.
+        return False
+    return True

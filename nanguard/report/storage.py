@@ -1,13 +1,19 @@
-"""What every stored format has: strict JSON with a version, and fields of known types."""
+"""What all that we store has: strict JSON with a version, and a write that is whole or absent."""
 
 from __future__ import annotations
 
+import contextlib
 import json
-from collections.abc import Mapping
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from types import NoneType
 from typing import Any
 
 from ..devices.protocol import Stats
+
+_DRAFT = ".writing-nanguard-"
 
 NUMBER = (int, float, NoneType)
 _STATS_FIELDS: dict[str, tuple[type, ...]] = {
@@ -64,3 +70,20 @@ def stats_from_data(data: Any) -> Stats:
         raise ValueError("a shape or an index is not made of whole numbers")
     fields: list[Any] = [tuple(value) if isinstance(value, list) else value for value in values]
     return Stats(*fields)
+
+
+@contextlib.contextmanager
+def drafted(folder: Path) -> Iterator[Path]:
+    """A private folder inside ``folder``, in which to write what is then renamed into place."""
+    with tempfile.TemporaryDirectory("", _DRAFT, folder, ignore_cleanup_errors=True) as private:
+        yield Path(private)
+
+
+def is_draft(folder: Path) -> bool:
+    """One of ours, which a kill may have left behind."""
+    if folder.name.startswith(_DRAFT):
+        return True
+    try:  # Those of the first release can be told from a user's folder only by their content.
+        return folder.name.startswith(".writing-") and os.listdir(folder) == ["incident"]
+    except OSError:
+        return False

@@ -1,12 +1,16 @@
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
 
 import nanguard as ng
+from nanguard.cli import main
 from nanguard.report import events
 from nanguard.report.render import plot
-from support import NAN, run_cli
+from support import NAN, run, run_cli
 
 
 def train(log, steps, first=0, poisoned=()):
@@ -93,3 +97,53 @@ def test_what_cannot_be_drawn_is_an_error_that_writes_nothing(tmp_path, text, ou
     result = run_cli("plot", "log", "-o", output, cwd=tmp_path)
     assert (result.returncode, says in result.stderr) == (2, True), result.stderr
     assert [each.read_text() for each in tmp_path.iterdir()] == [text]
+
+
+@pytest.fixture
+def older(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "log").write_text(GOOD)
+    (tmp_path / "out.png").write_bytes(b"older")
+    return tmp_path / "out.png"
+
+
+@pytest.mark.parametrize("output", ["out.png", "soft.png", "hard.png", "new.png"])
+def test_a_full_disk_leaves_an_older_picture_as_it_was(older, output):
+    os.symlink("out.png", "soft.png")
+    if output == "hard.png":
+        os.link("out.png", "hard.png")
+    before = sorted(os.listdir())
+    code = f"""if True:
+        import resource, matplotlib.figure, nanguard.cli
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, -1))
+        raise SystemExit(nanguard.cli.main(["plot", "log", "-o", "{output}"]))
+    """
+    result = run("-B", "-c", code)
+    assert (result.returncode, f"too large: '{output}'" in result.stderr) == (2, True)
+    assert (older.read_bytes(), sorted(os.listdir())) == (b"older", before)
+
+
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+def test_a_new_picture_keeps_the_links_and_the_permissions_of_the_older(older, link):
+    older.chmod(0o640)
+    link("out.png", "link.png")
+    assert main(["plot", "log", "-o", "link.png"]) == 0
+    assert (older.read_bytes()[:4], older.stat().st_mode & 0o777) == (b"\x89PNG", 0o640)
+    assert older.samefile("link.png")
+    assert sorted(os.listdir()) == ["link.png", "log", "out.png"]
+
+
+def test_a_first_picture_has_the_usual_permissions_and_needs_its_folder(older, capsys):
+    assert main(["plot", "log", "-o", "new.png"]) == 0
+    assert os.stat("new.png").st_mode == older.stat().st_mode
+    assert main(["plot", "log", "-o", "gone/new.png"]) == 2
+    assert "No such file or directory: 'gone/new.png'" in capsys.readouterr().err
+
+
+def test_the_picture_can_go_to_a_pipe_or_to_a_file_that_is_held_open(older):
+    command = [sys.executable, "-I", "-m", "nanguard", "plot", "log", "-o", "/dev/stdout"]
+    assert subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout[:4] == b"\x89PNG"
+    with older.open("ab+") as held:
+        subprocess.run(command, stdout=held, check=True)
+        held.seek(0)
+        assert held.read(4) == b"\x89PNG"

@@ -6,7 +6,6 @@ import itertools
 import json
 import os
 import shutil
-import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -40,8 +39,8 @@ def save(folder: Path, what: Incident, recording: Recording) -> Path:
         **{part: encoder.encode(value, part) for part, value in zip(_PARTS, values, strict=True)},
     }
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".writing-", dir=folder) as private:
-        draft = Path(private, "incident")  # With the usual permissions, which the other lacks.
+    with storage.drafted(folder) as private:
+        draft = private / "incident"  # With the usual permissions, which the other lacks.
         draft.mkdir()
         _write(draft / _RECORD, [json.dumps(data, allow_nan=False).encode()])
         _write(draft / _TENSORS, _as_safetensors(encoder.arrays))
