@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import sys
 import warnings
 
@@ -39,6 +40,14 @@ def warn(message: str, *, again: bool = False) -> None:
         warnings.warn_explicit(f"nanguard: {message}", RuntimeWarning, *place)
     else:
         warnings.warn(f"nanguard: {message}", RuntimeWarning, stacklevel=level)
+
+
+def warn_safely(message: str) -> None:
+    """For trouble that must not end a run, even one in which warnings are errors."""
+    try:
+        warn(message)
+    except Warning:
+        logging.getLogger("nanguard").warning("nanguard: %s", message)
 
 
 _PACKAGES = ("nanguard", "nanguard_backends")

@@ -9,7 +9,7 @@ import os
 import shutil
 from pathlib import Path
 
-from ..base.errors import printable
+from ..base.errors import printable, warn_safely
 from ..report import events, storage
 from ..report.render import plot
 from ..report.render.summary import plural
@@ -35,6 +35,8 @@ def run(arguments: argparse.Namespace) -> int:
     if output.exists() and output.samefile(log):
         raise ValueError(f"the picture would overwrite the log, {log}")
     curves = plot.Curves.read(events.records(log))
+    if curves.lost:
+        warn_safely(f"{log} is incomplete: {events.describe_loss(curves.lost)}")
     layers = {name for panel in curves.panels.values() for name, steps in panel.items() if steps}
     if not layers and not curves.incidents:
         raise ValueError(f"{log} holds no figures of any layer")

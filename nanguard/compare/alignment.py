@@ -34,9 +34,18 @@ class Op(NamedTuple):
 Pair = tuple[Op | None, Op | None]
 
 
-def ops(path: str) -> Iterator[Op]:
+class Gap(Exception):
+    """Stands where a log lost records. It is raised once pairing would need what was there."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+
+
+def ops(path: str) -> Iterator[Op | Gap]:
     phase_before, scale, by_scaler = "", 1.0, False
     for record in events.last_run(path):
+        if count := events.lost_in(record):
+            yield Gap(count)
         if record["type"] != "op":
             continue
         try:
@@ -71,7 +80,7 @@ def ops(path: str) -> Iterator[Op]:
 
 
 class _Queue:
-    def __init__(self, source: Iterator[Op]) -> None:
+    def __init__(self, source: Iterator[Op | Gap]) -> None:
         self._source = source
         self._waiting: deque[Op] = deque()
         self._keys: deque[Hashable] = deque()
@@ -79,6 +88,8 @@ class _Queue:
     def key(self, ahead: int) -> Hashable:
         """Of the op that far ahead among those that can be paired; ``None`` past the end."""
         while len(self._keys) <= ahead and (op := next(self._source, None)) is not None:
+            if isinstance(op, Gap):
+                raise op
             self._waiting.append(op)
             if op.key is not None:
                 self._keys.append(op.key)
@@ -97,7 +108,7 @@ class _Queue:
         return self._waiting.popleft()
 
 
-def paired(first: Iterator[Op], second: Iterator[Op]) -> Iterator[Pair]:
+def paired(first: Iterator[Op | Gap], second: Iterator[Op | Gap]) -> Iterator[Pair]:
     """Every op of both, in order, and alone if the other run has none like it."""
     a, b = _Queue(first), _Queue(second)
     skip_a = skip_b = 0

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import collections
+import itertools
+import math
 import os
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..checkpoints.formats import table
 from ..devices.formats import FORMATS, Range, range_of
 from ..devices.protocol import Stats
+from ..report import events
 from ..report.finding import short_path
 from ..report.render.summary import is_float, largest, number, plural
-from .alignment import Op, ops, paired
+from .alignment import Gap, Op, Pair, ops, paired
 from .result import Comparison, Difference, Kind, Tolerance
 
 # By the narrowest type that either run has used so far, since its rounding spreads to all later.
@@ -33,9 +38,9 @@ def is_log(path: str) -> bool:
 
 
 class _Run:
-    def __init__(self, side: str) -> None:
-        self.side = side
-        self.total = self.alone = self.asides = 0
+    def __init__(self, side: str, path: str) -> None:
+        self.side, self.path = side, path
+        self.total = self.alone = self.asides = self.lost = 0
         self.first_alone: tuple[int, Op] | None = None
         self.unanswered: tuple[int, Op] | None = None
         """The first op of its own since the last pair."""
@@ -43,6 +48,11 @@ class _Run:
         self.suspects: list[tuple[int, Op, Stats]] = []
         """Ops of its own with bad values, in this step."""
         self.scaled = False
+
+    def ops(self) -> Iterator[Op | Gap]:
+        for each in ops(self.path):
+            self.lost += each.count if isinstance(each, Gap) else 0
+            yield each
 
 
 class _Found(NamedTuple):
@@ -57,14 +67,28 @@ def compare(a: str, b: str, tolerance: Tolerance) -> Comparison:
 class _Judge:
     def __init__(self, result: Comparison, tolerance: Tolerance) -> None:
         self._result, self._tolerance = result, tolerance
-        self._runs = _Run("A"), _Run("B")
+        self._runs = _Run("A", result.a), _Run("B", result.b)
         self._first: dict[Kind, _Found] = {}
         self._epsilon = 0.0
         self._both_bad = 0
 
     def run(self) -> Comparison:
-        result, step = self._result, 0
-        for place, (a, b) in enumerate(paired(ops(result.a), ops(result.b))):
+        first, second = (run.ops() for run in self._runs)
+        try:
+            self._judge(paired(first, second))
+        except Gap:
+            collections.deque(itertools.chain(first, second), 0)  # To count all that was lost.
+            self._conclude_at_gap()
+        else:
+            self._conclude()
+        self._add_notes()
+        found = sorted(self._first.values(), key=_place)
+        self._result.differences = [each.difference for each in found]
+        return self._result
+
+    def _judge(self, pairs: Iterator[Pair]) -> None:
+        step = 0
+        for place, (a, b) in enumerate(pairs):
             if a is not None and b is not None and a.step != step:
                 self._end_step()
                 step = a.step
@@ -74,16 +98,6 @@ class _Judge:
             if a is not None and b is not None:
                 self._compare(place, a, b)
         self._end_step()
-        for run, path in zip(self._runs, (result.a, result.b), strict=True):
-            if not run.total:
-                raise ValueError(f"{path} holds no ops; write it with nanguard run --log")
-        if not result.compared:
-            raise ValueError("the two logs have no op in common; are they of the same program?")
-        self._conclude()
-        result.differences = [
-            found.difference for found in sorted(self._first.values(), key=_place)
-        ]
-        return result
 
     def _hear(self, run: _Run, place: int, op: Op, *, alone: bool) -> None:
         run.total += 1
@@ -144,8 +158,29 @@ class _Judge:
             if verdict is not None:
                 self._note(place, verdict[0], second, verdict[1], a, b)
 
+    def _conclude_at_gap(self) -> None:
+        """What was lost may account for a run's own bad op, so nothing from there on is certain."""
+        doubted = [
+            place
+            for run, other in (self._runs, self._runs[::-1])
+            for place, _, stats in run.suspects
+            if (stats.num_nan, stats.num_inf) not in other.bad_counts
+        ]
+        end = min(doubted, default=math.inf)
+        self._first = {kind: found for kind, found in self._first.items() if found.place < end}
+        for run in self._runs:
+            if run.lost:
+                self._result.unread[f"{run.side}: {run.path}"] = events.describe_loss(run.lost)
+        count = plural(self._result.compared, "op")
+        self._result.notes.append(f"The comparison ends after {count}, where records were lost.")
+
     def _conclude(self) -> None:
         result = self._result
+        for run in self._runs:
+            if not run.total:
+                raise ValueError(f"{run.path} holds no ops; write it with nanguard run --log")
+        if not result.compared:
+            raise ValueError("the two logs have no op in common; are they of the same program?")
         kinds: tuple[Kind, Kind] = "only_a", "only_b"
         for kind, run, other in zip(kinds, self._runs, self._runs[::-1], strict=True):
             if run.unanswered is not None:
@@ -156,6 +191,10 @@ class _Judge:
                 self._note(
                     place, kind, op, f"most of the ops of {run.side} are not in {other.side}"
                 )
+
+    def _add_notes(self) -> None:
+        result = self._result
+        for run in self._runs:
             if run.alone:
                 result.notes.append(f"Only {run.side} has {plural(run.alone, 'op')}, not compared.")
             if run.scaled:

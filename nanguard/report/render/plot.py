@@ -10,7 +10,7 @@ from typing import Any
 
 from ...base.errors import printable
 from ...devices.formats import FLOAT16_OVERFLOW
-from .. import storage
+from .. import events, storage
 from .summary import largest, plural
 
 _PANELS = {"outputs": "Layer outputs", "gradients": "Gradients", "weights": "Weights"}
@@ -33,6 +33,8 @@ class Curves:
     """By step, each with a label unless it is a repeat."""
     overflows: dict[int, set[str]] = field(default_factory=dict)
     """In a trace, the panels in which an op overflowed or gave NaN, harmful or not."""
+    lost: int = 0
+    """The least number of records that the log lacks."""
 
     @classmethod
     def read(cls, records: Iterable[Mapping[str, Any]]) -> Curves:
@@ -40,6 +42,7 @@ class Curves:
         curves, is_new_run = cls(), False
         for record in records:
             kind = record["type"]
+            curves.lost += events.lost_in(record)
             is_new_run |= kind == "start"
             if kind in ("layers", "op", "incident") and is_new_run:
                 curves._forget_from(storage.field(record, "step", int))
@@ -103,7 +106,9 @@ def figure(curves: Curves, title: str) -> Any:
         axes.set_title(_PANELS[name], loc="left", fontsize="medium")
     all_axes[-1].set_xlabel("step")
     all_axes[-1].xaxis.get_major_locator().set_params(integer=True)
-    picture.suptitle(_plain(title))
+    picture.suptitle(
+        _plain(title) + (f": {events.describe_loss(curves.lost)}" if curves.lost else "")
+    )
     return picture
 
 
