@@ -27,9 +27,9 @@ class Output:
     def __init__(self, options: Options, rank: int | None) -> None:
         self._options, self._rank = options, rank
         self._said: set[Hashable] = set()
-        self._file = None if options.log is None else LogFile(options.log, rank)
-        if self._file and not options.paddle_format:
-            self._file.record("start", rank=rank)
+        self._file = options.log and LogFile(options.log, rank, is_json=not options.paddle_format)
+        if self._file:
+            self._file.open()
 
     def close(self) -> None:
         if self._file:

@@ -41,7 +41,7 @@ class Inquiry:
     def __init__(self, group: Any, *, alone: bool, dump_dir: Path | None, log: Path | None) -> None:
         self.history = History()
         self._group, self._alone, self._dump_dir, self.log = group, alone, dump_dir, log
-        self._has_logged = False
+        self._file: LogFile | None = None
 
     def on_any_rank(self, flag: bool) -> bool:
         return ranks.on_any_rank(flag, self._group) if self.has_ranks() else flag
@@ -91,17 +91,10 @@ class Inquiry:
         """The file is not held open, so that a guard needs no closing."""
         if self.log is None:
             return
-        try:
-            file = LogFile(self.log, frameworks.rank())
-            try:
-                if not self._has_logged:
-                    file.record("start", rank=frameworks.rank())
-                self._has_logged = True
-                file.record(kind, **fields)
-            finally:
-                file.close()
-        except OSError as error:
-            warn(f"the log could not be written: {error}")
+        # Only now, because the process group may start after the guard is made.
+        self._file = self._file or LogFile(self.log, frameworks.rank())
+        self._file.record(kind, **fields)
+        self._file.close()
 
     def has_ranks(self) -> bool:
         return not self._alone and ranks.is_running()
