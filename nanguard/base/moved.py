@@ -25,7 +25,8 @@ _NOW_CALLED = {"Survey": "ReportBuilder"}
 
 class _Moved(ModuleType):
     def __getattr__(self, name: str) -> Any:
-        if not name[:1].isupper():  # Tools that search all modules must not cause an import.
+        # Tools that search all modules must not cause an import.
+        if not name.removeprefix("_")[:1].isupper():
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
         now_in = _NOW_IN[self.__name__.removeprefix("nanguard.")]
         return getattr(importlib.import_module(f"nanguard.{now_in}"), _NOW_CALLED.get(name, name))
