@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import math
 
-from ..report.render.document import show
+from ..report.render.display import show
 from .status import CLEAN, FAILED, UNCHECKED
 
 

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from ..devices.protocol import Stats
 from . import storage
-from .render import document, explanation
+from .render import display, document, explanation
 from .render.document import Document
 
 VERSION = 1
@@ -91,7 +91,7 @@ class Finding:
             raise ValueError(f"this is not a nanguard finding: {error}") from None
 
     def print(self, *, file: IO[str] | None = None) -> None:
-        document.show(describe(self), file)
+        display.show(describe(self), file)
 
     def __repr__(self) -> str:
         return document.as_text(describe(self))

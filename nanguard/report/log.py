@@ -7,7 +7,8 @@ import sys
 
 from .levels import Level
 from .render import summary
-from .render.document import Document, Line, as_text, show
+from .render.display import show
+from .render.document import Document, Line, as_text
 from .report import Report
 
 

@@ -8,7 +8,7 @@ from typing import IO, Any, NoReturn
 from . import report_json
 from .contents import Contents
 from .levels import Level
-from .render import document, fits, series, summary
+from .render import display, document, fits, series, summary
 
 
 class Report(Contents):
@@ -34,7 +34,7 @@ class Report(Contents):
 
     def print(self, *, level: str | int = "warn", file: IO[str] | None = None) -> None:
         """Show the tensors that ``level`` asks for, fitted to a terminal or as plain text."""
-        document.show(self._describe(Level.parse(level)), file)
+        display.show(self._describe(Level.parse(level)), file)
 
     def _describe(self, level: Level) -> document.Document:
         if not self._checkpoints:

@@ -11,7 +11,8 @@ from typing import IO, Any
 
 from ...base.errors import printable
 from ...tensors import frameworks, nest
-from .document import GAP, INDENT, Document, Line, Row, Table, show, terminal_width, width_of
+from .display import show
+from .document import GAP, INDENT, Document, Line, Row, Table, terminal_width, width_of
 
 _SUFFIX = re.compile(r"/dataloader_idx_\d+$")
 _MARK = " (!)"
