@@ -12,7 +12,7 @@ from ..base.errors import quoted
 from ..devices.formats import FORMATS, range_of
 from ..report import finding as findings
 from ..report.finding import Finding
-from ..report.render import document, results
+from ..report.render import display, document, results
 from ..report.render.document import Document, Fields, Line
 from ..report.render.summary import number, plural
 from ..tensors import frameworks
@@ -137,7 +137,7 @@ class Audit(Mapping[Hashable, LoaderAudit]):
     def print(self, *, file: IO[str] | None = None) -> None:
         """In a distributed run, only rank zero prints."""
         if not frameworks.rank():
-            document.show(self._document(document.terminal_width(file)), file)
+            display.show(self._document(document.terminal_width(file)), file)
 
     def __repr__(self) -> str:
         return document.as_text(self._document(document.terminal_width(None)))

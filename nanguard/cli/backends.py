@@ -6,7 +6,8 @@ import argparse
 
 from ..devices import dispatch, registry
 from ..devices.protocol import Backend
-from ..report.render.document import Document, Fields, Line, Row, Table, Tone, show
+from ..report.render.display import show
+from ..report.render.document import Document, Fields, Line, Row, Table, Tone
 from .status import CLEAN, FAILED
 
 _TONES: dict[str, Tone] = {"passed": "plain", "skipped": "dim", "FAILED": "bad"}

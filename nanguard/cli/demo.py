@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 
 from ..checks import check, scan
 from ..report import NonFiniteError, Report
-from ..report.render.document import Row, Table, show
+from ..report.render.display import show
+from ..report.render.document import Row, Table
 from ..scaling import unscale
 from ..tracing import explain
 from .status import CLEAN, UNCHECKED

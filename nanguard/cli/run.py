@@ -13,7 +13,8 @@ import traceback
 from ..base.patching import is_pool_thread
 from ..report import Level, NonFiniteError
 from ..report import finding as findings
-from ..report.render.document import Fields, Line, show
+from ..report.render.display import show
+from ..report.render.document import Fields, Line
 from ..tracing import Trace
 from .status import CLEAN, NON_FINITE
 

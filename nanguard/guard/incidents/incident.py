@@ -13,7 +13,7 @@ from typing import IO, Any
 from ...report import Level, NonFiniteError, Report, storage
 from ...report import finding as findings
 from ...report.finding import Finding
-from ...report.render import document, summary
+from ...report.render import display, document, summary
 from ...report.render.document import Document, Line
 from ...training import randomness
 
@@ -61,7 +61,7 @@ class Incident:
         randomness.restore(self._from_dump("random"))
 
     def print(self, *, file: IO[str] | None = None) -> None:
-        document.show(describe(self), file)
+        display.show(describe(self), file)
 
     def __repr__(self) -> str:
         return document.as_text(describe(self))
