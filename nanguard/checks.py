@@ -9,17 +9,16 @@ import itertools
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, TypeVar, overload
 
-from .base import forks, ranks
+from .base import forks, listeners, ranks
 from .base.compiler import never_compiled
 from .base.errors import UnreadableError
 from .devices.protocol import Stats
 from .report import Level, NonFiniteError, Report, announce, error_message, merging
 from .report import finding as findings
 from .report.builder import UNNAMED, ReportBuilder, Skip
-from .report.finding import Finding
 from .report.log import log
 from .tensors import fast_path, frameworks, nest
 from .tensors.measure import any_nonfinite, measure
@@ -27,9 +26,6 @@ from .tensors.measure import any_nonfinite, measure
 T = TypeVar("T")
 
 _NO_SKIP = ()
-
-listeners: list[Callable[[dict[str, Any]], Finding | None]] = []
-"""A running trace is given the tensors that fail a check, by name, and says where they went bad."""
 
 
 def all_finite(x: Any, *, group: Any = None) -> bool:
@@ -222,15 +218,16 @@ def check(
         result = []
         x = _keeping(x, result)
     leaves: list[nest.Leaf] = []
+    heard = listeners.current()
     builder.add_leaves(
-        _keeping(nest.walk(x), leaves) if listeners else nest.walk(x), name or "", lenient=False
+        _keeping(nest.walk(x), leaves) if heard else nest.walk(x), name or "", lenient=False
     )
     if only_bad and builder.is_ok():
         return result
     report = builder.report()
     named = ((nest.join(name or "", leaf.name) or UNNAMED, leaf.value) for leaf in leaves)
     failed = {path: tensor for path, tensor in named if path in report.bad}
-    finding = next((found for hear in listeners if (found := hear(failed))), None)
+    finding = next(filter(None, (each.check_failed(failed) for each in heard)), None)
     if chosen is Level.RAISE and not report.ok:
         message = error_message(report, frameworks.rank()) if finding is None else str(finding)
         raise NonFiniteError(message, report, finding)

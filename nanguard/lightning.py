@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 import importlib
@@ -34,12 +33,12 @@ class NanGuardCallback(TrainerGuard, *_BASES):  # type: ignore[misc]
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         scaler = getattr(trainer.precision_plugin, "scaler", None)
-        keeper = self._start(pl_module, trainer.optimizers, scaler)
+        state = self._start(pl_module, trainer.optimizers, scaler, [pl_module])
         names = inspect.signature(pl_module.training_step).parameters
         takes_any = any(each.kind is each.VAR_POSITIONAL for each in names.values())
         self._arguments = 0 if "dataloader_iter" in names else min(len(names) + takes_any, 2)
         if not self._arguments:
-            keeper.why_no_replay = "The step was not replayed, because it draws its own batches."
+            state.why_no_replay = "The step was not replayed, because it draws its own batches."
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, index: int) -> None:
         again = functools.partial(_step, trainer, pl_module) if self._arguments else None
@@ -60,7 +59,7 @@ class NanGuardCallback(TrainerGuard, *_BASES):  # type: ignore[misc]
 
 def _step(trainer: Any, module: Any, batch: Any, *index: int) -> None:
     """The forward and backward passes of one batch, with nothing logged a second time."""
-    with contextlib.ExitStack() as undo:
+    with patching.Undo() as undo:
         patching.replace(undo, module, "log", _nothing)
         for optimizer in compat.optimizers_of(trainer.strategy):
             for name in compat.step_counters(optimizer):
@@ -68,9 +67,8 @@ def _step(trainer: Any, module: Any, batch: Any, *index: int) -> None:
         for metric in module.modules() if "torchmetrics" in sys.modules else ():
             if isinstance(metric, sys.modules["torchmetrics"].Metric):
                 for name in compat.state_names(metric):
-                    undo.callback(setattr, metric, name, _copied(getattr(metric, name)))
-        # The step that is waiting for this replay may have an optimizer toggled.
-        undo.callback(setattr, module, compat.TOGGLED, getattr(module, compat.TOGGLED, {}))
+                    undo.add(setattr, metric, name, state := getattr(metric, name))
+                    setattr(metric, name, _copied(state))
         output = trainer.strategy.training_step(batch, *index)
         loss = output.get("loss") if isinstance(output, Mapping) else output
         if module.automatic_optimization and loss is not None:

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from typing import Any
 
 import transformers
 
-from .base import patching, stack
+from .base import listeners, patching, stack
 from .frameworks.transformers import compat
 from .guard.trainers import TrainerGuard
-from .training import events
 
 __all__ = ["NanGuardCallback"]
 
@@ -19,19 +17,20 @@ __all__ = ["NanGuardCallback"]
 class NanGuardCallback(TrainerGuard, transformers.TrainerCallback):  # type: ignore[misc]
     """Guards each training step as ``nanguard.Guard`` does, and takes its options."""
 
-    _undo: contextlib.ExitStack | None = None
+    _undo: patching.Undo | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._detach()
         optimizer = kwargs["optimizer"]
-        keeper = self._start(kwargs["model"], optimizer, getattr(optimizer, "scaler", None))
         # A callback is given neither the batch nor the trainer, but the trainer is its caller.
-        owners = (frame.f_locals.get("self") for frame in stack.frames())
-        trainer = next((x for x in owners if isinstance(x, transformers.Trainer)), None)
+        callers = (frame.f_locals.get("self") for frame in stack.frames())
+        trainer = next((x for x in callers if isinstance(x, transformers.Trainer)), None)
+        scaler, owners = getattr(optimizer, "scaler", None), [trainer, state]
+        guard = self._start(kwargs["model"], optimizer, scaler, owners)
         if trainer is None:
-            keeper.why_no_replay = "The step was not replayed, because no Trainer was found."
+            guard.why_no_replay = "The step was not replayed, because no Trainer was found."
             return
-        self._undo = undo = contextlib.ExitStack()
+        self._undo = undo = patching.Undo()
         step = functools.partial(self._step, trainer, trainer.training_step)
         patching.replace(undo, trainer, "training_step", step)
         # No callback hears of an exception. Only some versions have a method around a whole epoch.
@@ -67,7 +66,7 @@ class NanGuardCallback(TrainerGuard, transformers.TrainerCallback):  # type: ign
             try:
                 return method(*args, **kwargs)
             except BaseException as error:
-                if not events.is_replaying():
+                if not listeners.is_replaying():
                     self._detach(error)
                 raise
 

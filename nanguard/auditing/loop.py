@@ -11,13 +11,18 @@ from typing import Any
 
 from ..base import ranks
 from ..base.errors import printable
+from ..base.patching import Undo
+from ..base.validation import require_count
 from ..guard import layers
-from ..guard.replay.replay import Outcome, Replay, excuse
-from ..scaling.rule import require_count
+from ..guard.replay import Call, Outcome
 from ..tensors import frameworks
-from ..training import adapter as kits
-from ..training.model_state import Named, Subject
-from ..training.recording import Buffers, Recording
+from ..training import adapter as adapters
+from ..training import values
+from ..training.model_state import ModelState
+from ..training.recording import Recording
+from ..training.returned_state import ReturnedState
+from ..training.state import TrainState
+from ..training.values import Named
 from . import batches
 from .result import Audit, Totals, merged, title
 
@@ -47,8 +52,8 @@ def audit(
         raise TypeError("audit needs a model that can be called, or a function step(model, batch)")
     ranks.validate(group)
     run = _Run(model, step, _listed(callbacks), group)
-    with contextlib.ExitStack() as stack:
-        run.prepare(stack)
+    with Undo() as undo:
+        run.prepare(undo)
         run.tell("on_run_start")
         results = {}
         for name, loader in named.items():
@@ -67,26 +72,27 @@ def audit(
 
 class _Run:
     def __init__(self, model: Any, step: Any, callbacks: list[Any], group: Any) -> None:
-        is_module = kits.of_class(type(model)) is not None
-        self._subject = Subject(model if is_module else None, None)
+        is_module = adapters.of_class(type(model)) is not None
+        self._train: TrainState[Any] = ModelState(model, None) if is_module else ReturnedState()
         self._model, self._callbacks, self._group = model, callbacks, group
+        self._ranks = ranks.Ranks(group)
         self._has_own_step = step is not None
-        step = step or batches.default_step(self._subject.model if is_module else model)
+        step = step or batches.default_step(self._train.model if is_module else model)
         self._step: Callable[[Any], Any] = lambda batch: step(model, batch)
         self._excused: set[Hashable] = set()
         self._seen: list[Any] = []
         """What the model has put out for this batch. An accuracy hides the NaN it was made of."""
 
-    def prepare(self, stack: contextlib.ExitStack) -> None:
-        subject, kit = self._subject, self._subject.kit
-        stack.enter_context(kits.without_gradients(kit))
-        if kit is not None:
-            modes = [(module, module.training) for _, module in kit.modules(self._model)]
-            stack.callback(_restore_modes, kit, modes)
-            kit.set_training(self._model, False)
-            if self._has_own_step and not subject.is_compiled:
-                stack.callback(kit.on_output(subject.model, self._saw))
-        self._outputs = layers.Outputs(subject, stack)
+    def prepare(self, undo: Undo) -> None:
+        if isinstance(train := self._train, ModelState):
+            adapter = train.adapter
+            undo.enter(adapter.no_grad())
+            modes = [(module, module.training) for _, module in adapter.modules(self._model)]
+            undo.add(_restore_modes, adapter, modes)
+            adapter.set_training(self._model, False)
+            if self._has_own_step and not train.is_compiled:
+                adapter.on_output(undo, train.model, self._saw)
+        self._outputs = layers.Outputs(undo, train)
 
     def tell(self, event: str, *args: Any) -> None:
         for callback in self._callbacks:
@@ -98,30 +104,32 @@ class _Run:
     ) -> dict[Any, Totals]:
         """Each rank's."""
         totals, has_ranks = Totals(), ranks.is_running()
-        to_replay: tuple[int, Recording] | None = None
+        to_replay: Call | None = None
         for index, batch in enumerate(loader):
             self.tell("on_batch_start", name, index, batch)
-            recording = Recording(self._subject, self._step, (batch,), {})
+            recording = Recording(self._train.adapter, self._step, (batch,), {})
+            call = Call(self._train, index, {}, self._ranks, Undo(), recording=recording)
             if is_first := not totals.bad:
-                to_replay = index, recording
-            result = self._one(index, batch, recording, totals)
+                to_replay = call
+            result = self._one(call, batch, totals)
             if is_first and totals.bad and not has_ranks and totals.finding is None:
-                totals.finding, totals.note, _ = self._replay(index, recording)
+                totals.finding, totals.note, _ = self._replay(call)
             self.tell("on_batch_end", name, index, batch, result)
             advance()
         if not has_ranks:
             return {None: totals}
         # A sharded model's forward pass needs all ranks, so the others run their last batch again.
         if ranks.on_any_rank(totals.bad, self._group) and to_replay:
-            totals.finding, totals.note, _ = self._replay(*to_replay)
+            totals.finding, totals.note, _ = self._replay(to_replay)
         return dict(ranks.from_every_rank(totals, self._group))
 
-    def _one(self, index: int, batch: Any, recording: Recording, totals: Totals) -> Any:
+    def _one(self, call: Call, batch: Any, totals: Totals) -> Any:
+        index = call.step
         self._seen, self._outputs.largest = [], {}
         totals.batches += 1
         # A replay on one rank alone would leave the others waiting in its collectives.
         has_ranks = ranks.is_running()
-        replay = functools.partial(self._replay, index, recording)
+        replay = functools.partial(self._replay, call)
         try:
             result = self._step(batch)
         except Exception as error:  # Such as a distribution's, which refuses NaN.
@@ -133,7 +141,7 @@ class _Run:
             totals.bad[index] = batches.bad_rows(batch, ())
             return None
         bad = self._bad_in(result)
-        if bad and (has_ranks or not excuse(bad, recording, replay, self._excused)):
+        if bad and not call.is_excused(bad, self._excused, replay):
             totals.bad[index] = batches.bad_rows(batch, bad.values())
         else:
             totals.add_layers(self._outputs.largest)
@@ -148,24 +156,26 @@ class _Run:
 
     def _bad_in(self, result: Any) -> Named:
         outputs, self._seen = self._seen, []
-        bad = self._subject.bad_results(result) if result is not None or not outputs else {}
+        bad = self._train.bad_results(result) if result is not None or not outputs else {}
         for output in outputs:  # -Inf is how a model rules out a class, so only NaN counts here.
-            bad |= self._subject.with_nan(output, "the model's output")
+            leaves = values.leaves({"the model's output": output}).items()
+            bad |= {n: x for n, x in leaves if (tally := values.bad_tally(x)) and tally.nan}
         return bad
 
-    def _replay(self, index: int, recording: Recording) -> Outcome:
-        if obstacle := recording.obstacle():
-            return Outcome(None, f"The batch was not replayed, because {obstacle}.")
-        self._seen = []
-        replay = Replay(self._subject, index)
-        return replay.run(recording, Buffers(self._subject), results=self._bad_in)
+    def _replay(self, call: Call) -> Outcome:
+        obstacle = call.recording.obstacle() if call.recording else ""
+        if self._ranks.any(bool(obstacle)):
+            reason = obstacle or "another rank could not replay its own"
+            return Outcome(None, f"The batch was not replayed, because {reason}.")
+        self._seen, call.snapshot = [], self._train.snapshot(call.recording)
+        return call.replay_judging(self._bad_in)
 
 
-def _restore_modes(kit: kits.Kit, modes: list[tuple[Any, bool]]) -> None:
+def _restore_modes(adapter: adapters.TrainingAdapter, modes: list[tuple[Any, bool]]) -> None:
     """Through each module's own method, which may do more than set the flag."""
     for module, training in modes:
         if module.training != training:
-            kit.set_training(module, training)
+            adapter.set_training(module, training)
     for module, training in modes:
         module.training = training
 

@@ -18,9 +18,9 @@ _NOW_IN = {
     "torch.master_weights": "frameworks.torch.master_weights",
     "guard.incident": "guard.incidents.incident",
     "guard.audit_result": "auditing.result",
-    "guard.keeper": "guard.state",
+    "guard.keeper": "guard.settings",
 }
-_NOW_CALLED = {"Survey": "ReportBuilder"}
+_NOW_CALLED = {"Survey": ("report.builder", "ReportBuilder"), "Streak": ("guard.step", "Function")}
 
 
 class _Moved(ModuleType):
@@ -29,7 +29,8 @@ class _Moved(ModuleType):
         if not name.removeprefix("_")[:1].isupper():
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
         now_in = _NOW_IN[self.__name__.removeprefix("nanguard.")]
-        return getattr(importlib.import_module(f"nanguard.{now_in}"), _NOW_CALLED.get(name, name))
+        now_in, name = _NOW_CALLED.get(name, (now_in, name))
+        return getattr(importlib.import_module(f"nanguard.{now_in}"), name)
 
 
 def keep_old_names() -> None:

@@ -1,115 +1,144 @@
-"""Temporary changes to other libraries, shared by the traces that are running."""
+"""Temporary changes to other people's objects, which come out again whatever happens.
+
+A Ctrl-C can arrive between any two lines. So the way back is noted before a change is made, and
+does no harm if it is taken twice, or if the change was never made.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import os
 import threading
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from ..tracing.session import Session
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
 
 _MISSING = object()
 
 
-class _PerThread(threading.local):
+class Undo:
+    """As an ``ExitStack``, but a step that is interrupted is taken again."""
+
     def __init__(self) -> None:
-        self.sessions: list[Session] = []
+        self._steps: list[tuple[Callable[..., object], tuple[Any, ...]]] = []
+
+    def add(self, function: Callable[..., object], *args: Any) -> None:
+        self._steps.append((function, args))
+
+    def enter(self, context: AbstractContextManager[Any]) -> None:
+        step = context.__exit__, (None, None, None)
+        context.__enter__()
+        self._steps.append(step)
+
+    def register(self, register: Callable[[Any], Any], hook: Callable[..., Any]) -> None:
+        """For a framework's function that takes a hook, and gives a handle that can remove it."""
+        self._steps.append((register(hook).remove, ()))
+
+    def part(self) -> Undo:
+        """One that can be closed early, and is closed with this one at the latest."""
+        part = Undo()
+        self.add(part.close)
+        return part
+
+    def close(self) -> None:
+        steps = self._steps
+        try:
+            while steps:
+                function, args = steps[-1]
+                try:
+                    function(*args)
+                except Exception:
+                    del steps[-1]
+                    raise
+                del steps[-1]
+        finally:
+            if steps:
+                self.close()
+
+    def __enter__(self) -> Undo:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
 
-local = _PerThread()
+class Shared:
+    """Changes that are made for their first user, and taken back after their last."""
+
+    def __init__(self, install: Callable[[Undo], None]) -> None:
+        self._install, self._undo, self._lock = install, Undo(), threading.RLock()
+        self._users: set[Undo] = set()
+        self._is_installed = False
+
+    def __call__(self, undo: Undo) -> None:
+        undo.add(self._release, undo)
+        with self._lock:
+            self._users.add(undo)
+            if not self._is_installed:
+                self._install(self._undo)
+                self._is_installed = True
+
+    def _release(self, user: Undo) -> None:
+        with self._lock:
+            self._users.discard(user)
+            if not self._users:
+                self._is_installed = False
+                self._undo.close()
 
 
-def _stop_in_child() -> None:
-    """A data-loader worker is not part of the trace."""
-    for session in local.sessions:
-        session.close()
-
+_lock = threading.RLock()
+_live: dict[int, list[Any]] = {}
+"""For each patch: its owner, its name, what was there before, and what took its place."""
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_stop_in_child)
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
 
 
-def current() -> Session | None:
-    """The innermost trace of this thread."""
-    return local.sessions[-1] if local.sessions and local.sessions[-1].is_open else None
+def replace(undo: Undo, owner: Any, name: str, replacement: Any) -> None:
+    """Patches may come out in any order."""
+    with _lock:
+        patch = [owner, name, vars(owner).get(name, _MISSING), replacement]
+        undo.add(_restore, patch)
+        _live[id(patch)] = patch
+        setattr(owner, name, replacement)
 
 
-def shared(install: Callable[[contextlib.ExitStack], None]) -> Callable[[], Any]:
-    """A context that installs something for its first user, and removes it after its last."""
-    lock, undo, users = threading.RLock(), contextlib.ExitStack(), [0]
-
-    @contextlib.contextmanager
-    def use() -> Iterator[None]:
-        with lock:
-            if not users[0]:
-                with contextlib.ExitStack() as stack:
-                    install(stack)
-                    undo.push(stack.pop_all())
-            users[0] += 1
-        try:
-            yield
-        finally:
-            with lock:
-                users[0] -= 1
-                if not users[0]:
-                    undo.close()
-
-    return use
+def _restore(patch: list[Any]) -> None:
+    with _lock:
+        owner, name, before, replacement = patch
+        if vars(owner).get(name) is replacement:
+            delattr(owner, name) if before is _MISSING else setattr(owner, name, before)
+        else:  # It has been wrapped again. If that was by us, the later patch takes both out.
+            for later in _live.values():
+                if later[0] is owner and later[1] == name and later[2] is replacement:
+                    later[2] = before
+        _live.pop(id(patch), None)
 
 
-def wrap(
-    undo: contextlib.ExitStack,
-    owner: Any,
-    name: str,
-    tracer: str | None,
-    around: Callable[..., Any],
-) -> None:
-    """Has ``around(tracer, original, *args)`` called in place of a function, in traced threads.
-
-    With no tracer's name, its first argument is the session.
-    """
-    replace(undo, owner, name, wrapped(getattr(owner, name), tracer, around))
-
-
-def replace(undo: contextlib.ExitStack, owner: Any, name: str, wrapper: Any) -> None:
-    own = vars(owner).get(name, _MISSING)
-
-    def restore() -> None:
-        if vars(owner).get(name) is wrapper:  # Or else it has been wrapped again, and ours is idle.
-            delattr(owner, name) if own is _MISSING else setattr(owner, name, own)
-
-    setattr(owner, name, wrapper)
-    undo.callback(restore)
-
-
-def wrapped(original: Any, tracer: str | None, around: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        session = current()
-        first = session if tracer is None or session is None else session.tracers.get(tracer)
-        return (
-            original(*args, **kwargs) if first is None else around(first, original, *args, **kwargs)
-        )
-
-    return wrapper
-
-
-def family(cls: type) -> set[type]:
-    """The class, and all that derive from it."""
-    return {cls}.union(*map(family, cls.__subclasses__()))
-
-
-def swap(module: Any, old: dict[str, Any], new: dict[str, Any]) -> None:
+def replace_all(undo: Undo, module: Any, old: dict[str, Any], new: dict[str, Any]) -> None:
     """Many functions of a module at once, leaving alone any that someone else has replaced."""
-    names = vars(module)
+    undo.add(_swap, vars(module), new, old)
+    _swap(vars(module), old, new)
+
+
+def _swap(names: dict[str, Any], old: dict[str, Any], new: dict[str, Any]) -> None:
     names.update({name: new[name] for name, value in old.items() if names.get(name) is value})
 
 
-def is_pool_thread(thread: threading.Thread) -> bool:
-    """Those of concurrent.futures, which end only when their pool or the interpreter does."""
-    owners = type(thread), getattr(thread, "_target", None)
-    return any(getattr(each, "__module__", "").startswith("concurrent.futures") for each in owners)
+def append(undo: Undo, items: list[Any], item: object) -> None:
+    undo.add(_remove, items, item)
+    items.append(item)
+
+
+def _remove(items: list[Any], item: object) -> None:
+    if item in items:
+        items.remove(item)
+
+
+def definers(cls: type, name: str) -> list[type]:
+    """Of a class and all that derive from it, those that define a method."""
+    family = [cls]
+    for each in family:
+        family += each.__subclasses__()
+    return [each for each in dict.fromkeys(family) if name in vars(each)]

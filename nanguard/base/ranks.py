@@ -49,3 +49,37 @@ def from_every_rank(value: T, group: Any) -> dict[int, T]:
     module.all_gather_object(values, value, group)
     ranks = module.get_process_group_ranks(module.group.WORLD if group is None else group)
     return dict(zip(ranks, values, strict=True))
+
+
+class Ranks:
+    """Those that act together: a group's if torch.distributed is running, or else this one."""
+
+    def __init__(self, group: Any, *, alone: bool = False) -> None:
+        self.group, self._alone = group, alone
+
+    def are_several(self) -> bool:
+        return not self._alone and is_running()
+
+    def any(self, flag: bool) -> bool:
+        return on_any_rank(flag, self.group) if self.are_several() else flag
+
+
+class Lockstep:
+    """Lets any rank drop out of work that holds collectives, and leaves no other waiting in one.
+
+    The ranks vote before each collective, and a rank that leaves votes once more. So the first
+    vote in which one leaves is the last for all.
+    """
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks, self._is_over = ranks, False
+
+    def is_needed(self) -> bool:
+        return self._ranks.are_several()
+
+    def all_are_here(self) -> bool:
+        self._is_over = self._is_over or self._ranks.any(False)
+        return not self._is_over
+
+    def leave(self) -> None:
+        self._is_over = self._is_over or self._ranks.any(True)

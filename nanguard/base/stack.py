@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import ast
 import enum
 import functools
 import importlib.util
@@ -10,14 +10,14 @@ import linecache
 import os
 import sys
 import sysconfig
-import tokenize
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-_FRAMEWORKS = ("nanguard", "numpy", "torch", "jax", "paddle")
-_SUBMODULES = ("named_modules", "named_sublayers")  # In torch, and in Paddle.
+from . import framework_table
+
 _DEMO = os.path.join(os.path.dirname(os.path.dirname(__file__)), "cli", "demo.py")
 _LAUNCHERS = os.path.join(sysconfig.get_path("scripts"), "")
 _STANDARD_LIBRARY = os.path.join(os.path.dirname(os.__file__), "")
@@ -36,9 +36,9 @@ class Line(NamedTuple):
     def text(self) -> str:
         return linecache.getline(self.file, self.number).strip()
 
-    def code(self) -> str:
-        """The text without its comment, and without any string that is more than one word."""
-        return _without_prose(self, linecache.getline(*self))
+    def names(self, *, in_call_of: str = "") -> tuple[str, ...]:
+        """The names and one-word strings in its syntax tree, or in its calls of one function."""
+        return _names(self, linecache.getline(*self), in_call_of)
 
 
 class Site(NamedTuple):
@@ -54,23 +54,42 @@ class Site(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _without_prose(line: Line, text: str) -> str:
-    """From the top of the file, since the line may begin inside a string."""
-    kept, source = list(text), iter(linecache.getlines(line.file))
-    with contextlib.suppress(tokenize.TokenError, SyntaxError):
-        for kind, word, start, end, _ in tokenize.generate_tokens(lambda: next(source, "")):
-            if start[0] > line.number:
-                break
-            if end[0] >= line.number and (kind == tokenize.COMMENT or len(word.split()) > 1):
-                first = start[1] if start[0] == line.number else 0
-                last = end[1] if end[0] == line.number else len(kept)
-                kept[first:last] = " " * (last - first)
-    return "".join(kept).strip()
+def _names(line: Line, _text: str, in_call_of: str) -> tuple[str, ...]:
+    """The text is part of the key, since a file may be edited and run again."""
+    nodes = _nodes_by_line("".join(linecache.getlines(line.file))).get(line.number, [])
+    if in_call_of:
+        calls = [n for n in nodes if isinstance(n, ast.Call) and _name_of(n.func) == in_call_of]
+        nodes = [n for call in calls for x in (*call.args, *call.keywords) for n in ast.walk(x)]
+    return tuple(filter(None, map(_name_of, nodes)))
+
+
+@functools.lru_cache(maxsize=8)
+def _nodes_by_line(source: str) -> dict[int, list[ast.AST]]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError):
+        return {}
+    nodes: dict[int, list[ast.AST]] = {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.expr):
+            nodes.setdefault(node.lineno, []).append(node)
+    return nodes
+
+
+def _name_of(node: ast.AST) -> str:
+    match node:
+        case ast.Name(id=name) | ast.Attribute(attr=name):
+            return name
+        case ast.Constant(value=str(word)) if len(word.split()) == 1:
+            return word.strip("+- ")
+    return ""
 
 
 @functools.cache
 def _framework_folders() -> tuple[str, ...]:
-    specs = [importlib.util.find_spec(n) for n in _FRAMEWORKS if sys.modules.get(n, True)]
+    names = "nanguard", *framework_table.having("tracer")
+    specs = [importlib.util.find_spec(n) for n in names if sys.modules.get(n, True)]
     folders = [path for spec in specs if spec for path in spec.submodule_search_locations or ()]
     return tuple(os.path.join(folder, "") for folder in folders)
 
@@ -137,47 +156,8 @@ def here(
 
 
 def run_closure(closure: Callable[[], Any]) -> Any:
-    """Marks the stack: a closure or a replay runs the forward pass inside an optimizer's step."""
+    """Marks the stack where we hand over to the program.
+
+    What it calls is not our own work, and may be a forward pass inside an optimizer's step.
+    """
     return closure()
-
-
-def module_paths(site: Site, model: Any) -> Iterator[tuple[Any, str]]:
-    """The modules around the site's, with dotted paths from the model or the outermost module."""
-    module = site.module and site.module()
-    best: list[tuple[Any, str]] = []
-    for root in roots(site, model) if module is not model else ():
-        named = [(each, str(name)) for name, each in _members(root, *_SUBMODULES)]
-        path = next((name for each, name in named if each is module), "")
-        if path and (root is model or len(named) > len(best)):
-            best = named
-            if root is model:
-                break
-    return ((each, name.replace("_orig_mod.", "")) for each, name in best if name)
-
-
-def tensor_path(is_it: Callable[[Any], bool], site: Site, model: Any) -> str | None:
-    """The name of a parameter or a buffer."""
-    for root in roots(site, model):
-        named = [*_members(root, "named_parameters"), *_members(root, "named_buffers")]
-        for name, tensor in named:
-            if is_it(tensor):
-                return str(name)
-    return None
-
-
-def roots(site: Site, model: Any) -> Iterator[Any]:
-    """The modules that may hold what is to be named, most likely first."""
-    if model is not None:
-        yield model
-    found = []
-    for frame in frames():  # A method such as training_step, which is not called as a module.
-        code = frame.f_code
-        if code.co_varnames[:1] == ("self",) and owner_of(code.co_filename) is not Owner.FRAMEWORK:
-            found.append(frame.f_locals.get("self"))
-    found.insert(-1, site.root() if site.root else None)
-    yield from (each for each in reversed(found) if hasattr(type(each), "named_parameters"))
-
-
-def _members(root: Any, *methods: str) -> Iterable[tuple[str, Any]]:
-    method = next((getattr(root, name) for name in methods if hasattr(root, name)), None)
-    return method() if method else ()

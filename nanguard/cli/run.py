@@ -10,7 +10,6 @@ import sys
 import threading
 import traceback
 
-from ..base.patching import is_pool_thread
 from ..report import Level, NonFiniteError
 from ..report import finding as findings
 from ..report.render.display import show
@@ -82,6 +81,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _execute(target: str, running: Trace, *, is_module: bool) -> None:
+    from ..tracing.spreading import is_pool_thread
+
     leaving, variables = None, {}
     try:
         if is_module:

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import functools
 import inspect
+import threading
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
+from ..base import listeners
+from ..base.validation import require_count
 from ..report import storage
-from ..scaling.rule import require_count
-from ..training import events
-from ..training.model_state import Subject
-from . import layers
+from ..training.state import TrainState
 from .incidents.incident import Incident
-from .state import Keeper, PathLike, Settings, Streak
+from .settings import PathLike, Settings
+from .state import GuardState, Running
+from .step import Function
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -55,15 +57,14 @@ class Guard:
         )
         if inspect.isroutine(model):
             raise TypeError("Guard takes a model; to decorate a function, write @nanguard.Guard()")
-        subject = Subject(model, optimizer)
-        self._keeper, self._step = Keeper(subject, settings, subject.adapt(scaler)), 0
-        self._streaks: dict[Hashable, Streak] = {}
-        self._loaded_streak = 0
+        self._state = GuardState(settings, model, optimizer, scaler)
+        self._functions: dict[Hashable, tuple[Function, TrainState[Any]]] = {}
+        self._steps, self._lock, self._loaded_in_a_row = 0, threading.Lock(), 0
 
     @property
     def incidents(self) -> list[Incident]:
         """The last 64 at most, oldest first. Repeats make room before first occurrences do."""
-        return list(self._keeper.inquiry.history.incidents)
+        return list(self._state.reporter.incidents.kept)
 
     def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
         if not callable(function):
@@ -73,32 +74,37 @@ class Guard:
 
         inner = function.func if isinstance(function, functools.partial) else function
         key: Any = getattr(inspect.unwrap(inner), "__code__", type(inner))
-        streak = self._streaks.setdefault(key, Streak(self._loaded_streak))
+        state, is_method = self._state, _takes_self(function)
+        new = Function(self._loaded_in_a_row), state.train_state()
+        own, train = self._functions.setdefault(key, new)
+        bound = [inner.__self__] if inspect.ismethod(inner) else []
 
         @functools.wraps(function, updated=())
         def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
-            keeper = self._keeper
-            if keeper.call is not None or events.is_replaying():  # It is part of a larger step.
+            if state.is_in_a_call() or listeners.is_replaying():  # It is part of a larger step.
                 return function(*args, **kwargs)
-            step, self._step = self._step, self._step + 1
-            call = keeper.begin(step, streak, function, args, kwargs)
+            with self._lock:
+                number, self._steps = self._steps, self._steps + 1
+            running, owners = Running(), args[:1] if is_method else bound
             try:
-                result = function(*args, **kwargs)
-                if keeper.subject.kit is None and call.gradient_sizes is not None:
-                    call.output_sizes = layers.magnitudes({"result": result})
-                result = call.finish(result, has_result=True)
-            except BaseException as error:
-                keeper.end(error)
-                raise
-            keeper.end()
-            return result
+                with running:
+                    state.begin(running, number, own, train, function, (args, kwargs), owners)
+                    try:
+                        result = function(*args, **kwargs)
+                    except Exception as error:
+                        running.step.crashed(error)
+                        raise
+                    return cast(T, state.finish(running, result))
+            finally:  # Again, for an interrupt that came just as it was being closed.
+                running.is_over = True
+                running.close()
 
         return guarded
 
     def state_dict(self) -> dict[str, int]:
         """The counts of steps, of incidents in a row and of all incidents, with a version."""
-        in_a_row = max((s.in_a_row for s in self._streaks.values()), default=self._loaded_streak)
-        counts = self._step, in_a_row, self._keeper.total
+        in_a_row = [function.in_a_row for function, _ in self._functions.values()]
+        counts = self._steps, max(in_a_row or [self._loaded_in_a_row]), self._state.reporter.total
         return {"version": VERSION, **dict(zip(_COUNTERS, counts, strict=True))}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -111,6 +117,13 @@ class Guard:
                 require_count(name, storage.field(state, name, int), 0)
         except ValueError as error:
             raise ValueError(f"this is not a nanguard guard state: {error}") from None
-        self._step, self._loaded_streak, self._keeper.total = (state[n] for n in _COUNTERS)
-        for streak in self._streaks.values():
-            streak.in_a_row = self._loaded_streak
+        self._steps, self._loaded_in_a_row, self._state.reporter.total = (
+            state[name] for name in _COUNTERS
+        )
+        for function, _ in self._functions.values():
+            function.in_a_row = self._loaded_in_a_row
+
+
+def _takes_self(function: Any) -> bool:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return not inspect.ismethod(function) and code is not None and code.co_varnames[:1] == ("self",)

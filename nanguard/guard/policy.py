@@ -1,138 +1,138 @@
-"""What is done when a call trips: the evidence is gathered, and it is raised or let go on."""
+"""What a guard does about what it sees. It is pure: it touches no tensor and keeps no state.
+
+``docs/architecture.md`` has the same table, with each stage's meaning.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import enum
+from typing import NamedTuple
 
-from ..base.errors import quoted
-from ..checks import scan
-from ..training import returned_state
-from ..training.adapter import Kit
-from ..training.model_state import Named
-from .incidents import optimizer_faults
-from .incidents.incident import as_error
-from .incidents.reporter import Evidence
-from .replay.replay import Outcome
-
-if TYPE_CHECKING:
-    from .step import Call
+from .settings import Settings
 
 
-def before_update(call: Call, tensors: Named, replay: Callable[[], Outcome]) -> None:
-    keeper, subject, names = call.keeper, call.subject, call.subject.names()
-    weights = {names[id(p)]: p for p in subject.bad_parameters(subject.all_parameters())}
-    lasting = [*weights, *subject.bad_buffers(call.buffers.copies)]
-    evidence = _evidence(call, {**weights, **tensors})
-    if (
-        subject.kit is None
-        and call.recording
-        and (name := returned_state.damaged_in_place(call.recording))
-    ):
-        lasting = [name]
-        evidence = evidence._replace(obstacle=_not_replayed("it may have changed an object"))
+class Stage(enum.Enum):
+    """Of the update that is being made."""
 
-    is_fatal = is_damaged = keeper.inquiry.on_any_rank(bool(lasting))
-    is_new_skip = keeper.action == "skip" and not keeper.is_spoiled
-    if is_damaged:
-        where = quoted(lasting[0]) if lasting else "A weight on another rank"
-        how = "not by the optimizer's step" if subject.optimizers else "the guard has no optimizer"
-        outcome = f"{where} is bad already, and {how}, so skipping is no cure."
-    elif is_new_skip and call.streak.in_a_row >= keeper.max_consecutive:
-        is_fatal, count = True, call.streak.in_a_row
-        outcome = f"The {count} steps before it were skipped, which is max_consecutive."
-    else:
-        try:
-            outcome = _outcome(call)
-        except returned_state.CannotSkip as reason:
-            is_fatal, outcome = True, f"The step cannot be skipped, because {reason}."
-    # Under "warn", what an earlier fault has damaged goes on tripping the guard.
-    is_sequel = is_damaged and keeper.action == "warn" and bool(call.streak.in_a_row)
-    _record(call, evidence, replay, outcome, is_fatal=is_fatal, is_sequel=is_sequel)
+    HEALTHY = enum.auto()
+    OVERFLOWED = enum.auto()
+    FAILED = enum.auto()
+    RUINED = enum.auto()
+    SPOILED = enum.auto()
+    FAILED_AGAIN = enum.auto()
+    DROPPED = enum.auto()
 
 
-def after_update(call: Call, kit: Kit, optimizer: Any, *, is_here: bool) -> None:
-    found = optimizer_faults.explain(call.subject, kit, optimizer, call.step) if is_here else None
-    report, finding = found or (scan({}), None)
-    outcome = "The update was applied, and skipping cannot undo it."
-    evidence = Evidence(report, suspicion=is_here)
-    _record(call, evidence, lambda: Outcome(finding), outcome, is_fatal=True)
+class Seen(enum.Enum):
+    FAULT = enum.auto()
+    """A bad loss, gradient, buffer or result, before the update."""
+    INCURABLE = enum.auto()
+    """A fault, where skipping would leave bad state behind."""
+    CRASH = enum.auto()
+    """A fault on which the program raised by itself."""
+    OVERFLOW = enum.auto()
+    """Bad gradients that a scaler will deal with."""
+    STEP = enum.auto()
+    """The program asks for the update."""
+    SOUND_UPDATE = enum.auto()
+    BAD_UPDATE = enum.auto()
+    CLEAR = enum.auto()
+    """The program clears the gradients."""
+    PROGRESS = enum.auto()
+    """The call is about to return, and has done what its function is for."""
+    END = enum.auto()
+    END_ACCUMULATING = enum.auto()
+    """The call returns with gradients that wait for a later step."""
 
 
-def after_crash(call: Call, error: Exception) -> None:
-    """The error stays the program's own. If a bad value is behind it, a note says which."""
-    evidence = _evidence(call, call.subject.gradients(call.optimizers))
-    replayed = Outcome(None) if evidence.obstacle else call.replay(1)
-    if replayed.finding is not None:
-        outcome = f"The program raised {type(error).__name__} by itself."
-        call.is_dropped = call.keeper.action != "warn"
-        call.keeper.total += 1
-        call.incident = call.keeper.inquiry.investigate(
-            call.step, evidence, lambda: replayed, call.recording, outcome, printed=False
-        )
-        error.add_note(f"\nnanguard: {call.incident}")
+class Action(enum.Enum):
+    """What comes of an incident."""
+
+    WARN = enum.auto()
+    SKIP = enum.auto()
+    RAISE = enum.auto()
+    GIVE_UP = enum.auto()
+    """Raise, because too many steps in a row have been skipped."""
+    ANNOTATE = enum.auto()
+    """Add a note to the program's own error."""
 
 
-def _evidence(call: Call, tensors: Named) -> Evidence:
-    kit, recording, fingerprint = call.subject.kit, call.recording, call.fingerprint
-    given = call.bad_arguments()
-    report = scan({**given, **({"loss": call.loss} if call.has_bad_loss else {}), **tensors})
-    if kit and not call.has_bad_loss and isinstance(call.loss, kit.tensor):
-        fingerprint = kit.fingerprint(call.loss)
-    if recording is None or not call.keeper.replays:
-        obstacle = call.keeper.why_no_replay
-    else:
-        obstacle = _not_replayed(recording.obstacle())
-    suspicion = 4 * bool(given) + 2 * call.has_bad_loss + bool(report.bad)
-    return Evidence(report, fingerprint, obstacle, suspicion)
+class State(NamedTuple):
+    stage: Stage = Stage.HEALTHY
+    in_a_row: int = 0
+    """The updates that this function has lost since it last made progress."""
+    weights_are_bad: bool = False
 
 
-def _not_replayed(reason: str) -> str:
-    return reason and f"The step was not replayed, because {reason}."
+class Decision(NamedTuple):
+    state: State
+    action: Action | None = None
+    """``None`` if there is no incident."""
+    is_repeat: bool = False
+    """It is more of the last incident, whatever its signs."""
 
 
-def _outcome(call: Call) -> str:
-    """For a step that returns its state, this also puts the old state in the result."""
-    action = call.keeper.action
-    if action == "warn":
-        return "The step goes ahead, since on_nonfinite is 'warn'."
-    if call.optimizers:
-        if None in call.undos.values():
-            return "An update from earlier in this call stands. No other was made."
-        return f"{'The step was skipped. ' * (action == 'skip')}The weights were not updated."
-    if action == "raise":
-        return ""
-    if call.subject.kit is None and call.recording is not None:
-        call.result, has_state = returned_state.old_state(
-            call.result, call.streak.last_result, call.recording
-        )
-        if has_state:
-            return "The step was skipped, and its old state is kept."
-    return "There is no update to drop, so the result is returned as it is."
+FAULTS = Seen.FAULT, Seen.INCURABLE, Seen.CRASH
+_ENDS = Seen.END, Seen.END_ACCUMULATING
+_ROWS: list[tuple[Stage, tuple[Seen, ...], Stage]] = [
+    (Stage.HEALTHY, FAULTS, Stage.FAILED),
+    (Stage.HEALTHY, (Seen.OVERFLOW,), Stage.OVERFLOWED),
+    (Stage.HEALTHY, (Seen.BAD_UPDATE,), Stage.RUINED),
+    (Stage.OVERFLOWED, FAULTS, Stage.FAILED),
+    (Stage.OVERFLOWED, (Seen.BAD_UPDATE,), Stage.RUINED),
+    (Stage.OVERFLOWED, _ENDS, Stage.HEALTHY),
+    (Stage.FAILED, (Seen.END,), Stage.HEALTHY),
+    (Stage.FAILED, (Seen.END_ACCUMULATING,), Stage.SPOILED),
+    (Stage.RUINED, _ENDS, Stage.HEALTHY),
+    (Stage.SPOILED, FAULTS, Stage.FAILED_AGAIN),
+    (Stage.SPOILED, (Seen.STEP,), Stage.DROPPED),
+    (Stage.SPOILED, (Seen.OVERFLOW,), Stage.OVERFLOWED),
+    (Stage.SPOILED, (Seen.CLEAR,), Stage.HEALTHY),
+    (Stage.FAILED_AGAIN, (Seen.STEP, Seen.OVERFLOW, Seen.CLEAR), Stage.FAILED),
+    (Stage.FAILED_AGAIN, _ENDS, Stage.SPOILED),
+    (Stage.DROPPED, FAULTS, Stage.FAILED),
+    (Stage.DROPPED, _ENDS, Stage.HEALTHY),
+]
+TRANSITIONS = {(stage, seen): to for stage, all_seen, to in _ROWS for seen in all_seen}
+"""Whatever is not here leaves the stage as it is."""
+
+HAS_INCIDENT = Stage.FAILED, Stage.FAILED_AGAIN, Stage.RUINED
+"""A call has one at most, so nothing more is checked."""
+LOST_EARLIER = Stage.SPOILED, Stage.DROPPED
+"""What is in the gradients has been reported and counted."""
+_GOING_WELL = Stage.HEALTHY, Stage.OVERFLOWED
+_DROPPING = Stage.FAILED, Stage.FAILED_AGAIN, Stage.DROPPED
 
 
-def _record(
-    call: Call,
-    evidence: Evidence,
-    replay: Callable[[], Outcome],
-    outcome: str,
-    *,
-    is_fatal: bool,
-    is_sequel: bool = False,
-) -> None:
-    keeper = call.keeper
-    raises = keeper.action == "raise" or (is_fatal and keeper.action == "skip")
-    call.incident = keeper.inquiry.investigate(
-        call.step,
-        evidence,
-        replay,
-        call.recording,
-        outcome,
-        in_a_row=bool(call.streak.in_a_row),
-        is_sequel=is_sequel,
-        printed=not raises,
-    )
-    call.streak.in_a_row += not keeper.is_spoiled  # Bad calls for one step lose one update.
-    keeper.total += 1
-    if raises:
-        raise as_error(call.incident)
+def decide(settings: Settings, state: State, seen: Seen) -> Decision:
+    stage, in_a_row, weights_are_bad = state
+    if seen is Seen.BAD_UPDATE and weights_are_bad:
+        return Decision(state)
+    if seen is Seen.BAD_UPDATE or seen is Seen.SOUND_UPDATE:
+        weights_are_bad = seen is Seen.BAD_UPDATE
+    elif seen is Seen.PROGRESS and stage in _GOING_WELL:
+        in_a_row = 0
+    after = TRANSITIONS.get((stage, seen), stage)
+    if stage in HAS_INCIDENT or after not in HAS_INCIDENT:
+        return Decision(State(after, in_a_row, weights_are_bad))
+
+    is_new_loss = stage in _GOING_WELL and seen is not Seen.CRASH
+    action = _action(settings, seen, is_new_loss and in_a_row >= settings.max_consecutive)
+    # Under "warn", what an earlier fault has damaged goes on failing.
+    is_repeat = action is Action.WARN and seen is Seen.INCURABLE and in_a_row > 0
+    return Decision(State(after, in_a_row + is_new_loss, weights_are_bad), action, is_repeat)
+
+
+def drops(settings: Settings, state: State) -> bool:
+    """Whether updates are refused, and the call is undone when it ends."""
+    return state.stage in _DROPPING and settings.on_nonfinite != "warn"
+
+
+def _action(settings: Settings, seen: Seen, is_one_too_many: bool) -> Action:
+    if seen is Seen.CRASH:
+        return Action.ANNOTATE
+    if settings.on_nonfinite == "warn":
+        return Action.WARN
+    if settings.on_nonfinite == "raise" or seen is not Seen.FAULT:
+        return Action.RAISE
+    return Action.GIVE_UP if is_one_too_many else Action.SKIP

@@ -1,208 +1,176 @@
-"""What a guard keeps from one call to the next, and how a call is begun and ended."""
+"""What a guard keeps from one call to the next, and how each call is begun and ended."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import os
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ..base import patching, ranks
-from ..report import NonFiniteError
-from ..scaling.rule import require_count
+from ..base import listeners
+from ..base.failures import pass_on_signals, problem_of
+from ..base.patching import Undo
+from ..scaling import LossScaler
+from ..training import adapter as adapters
 from ..training import constants, events
-from ..training.constants import StateConstants
-from ..training.model_state import Subject
+from ..training.model_state import ModelState, several
 from ..training.recording import Recording
-from ..training.scalers import Scaler
-from . import layers
-from .incidents.reporter import Inquiry
-from .step import Call
-
-ACTIONS = ("raise", "skip", "warn")
-PathLike = str | os.PathLike[str]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    on_nonfinite: str = "raise"
-    replay: bool = True
-    max_consecutive: int = 10
-    dump_dir: PathLike | None = None
-    log: PathLike | None = None
-    log_every: int = 100
-    group: Any = None
-
-    def __post_init__(self) -> None:
-        if self.on_nonfinite not in ACTIONS:
-            raise ValueError(
-                f"on_nonfinite cannot be {self.on_nonfinite!r}; choose from: {', '.join(ACTIONS)}"
-            )
-        if not isinstance(self.replay, bool):
-            raise TypeError(f"replay must be True or False, not {self.replay!r}")
-        require_count("max_consecutive", self.max_consecutive, 1)
-        require_count("log_every", self.log_every, 1)
-        ranks.validate(self.group)
-        for name, path in ("dump_dir", self.dump_dir), ("log", self.log):
-            if path is not None and not isinstance(path, (str, os.PathLike)):
-                raise TypeError(f"{name} must be a path, not {path!r}")
+from ..training.returned_state import ReturnedState
+from ..training.state import TrainState
+from . import policy
+from .copying import CopyPlan
+from .incidents.reporter import IncidentReporter
+from .layers import LayerLog
+from .model_step import ModelStep
+from .pending import PendingUpdate
+from .policy import Seen, Stage
+from .replay import Call, not_replayed
+from .settings import Settings
+from .step import Function, Step
 
 
-@dataclass
-class Streak:
-    """Of one guarded function, since a GAN's good steps must not hide its other half's bad ones."""
+class Running(Undo):
+    """Everything that one call has changed. Closing it ends the call."""
 
-    in_a_row: int = 0
-    takes_steps: bool = False
-    last_result: Any = None
-    """Of a step that returns its state."""
-    constants: StateConstants = field(default_factory=StateConstants)
+    is_over = False
+    step: Step
+    log: LayerLog | None = None
 
 
-class Keeper:
-    def __init__(
-        self, subject: Subject, settings: Settings, scalers: Sequence[Scaler] = ()
-    ) -> None:
-        self.subject, self._settings, self.scalers = subject, settings, scalers
-        self.action, self.replays = settings.on_nonfinite, settings.replay
-        self.max_consecutive = settings.max_consecutive
-        self.why_no_replay = "The step was not replayed, since replay is off."
-        self.inquiry = Inquiry(
-            settings.group,
-            alone=not subject.optimizers and settings.group is None,
-            dump_dir=_writable(settings.dump_dir, "dump_dir", is_folder=True),
-            log=_writable(settings.log, "log", is_folder=False),
-        )
-        self.total = 0
-        self.excused: set[Hashable] = set()
-        self.is_spoiled = False
-        """A call that only accumulated has tripped, and the step that it was for is yet to come."""
-        self.is_ruined = False
-        """The weights are known to be bad."""
-        self.interleaves: bool | None = None if len(subject.optimizers) > 1 else False
-        """Whether a backward pass follows a step within one call. ``None`` until that is known."""
-        self.has_stepped_outside = self._copies_all = False
-        self.call: Call | None = None
-        self._last_logged: int | None = None
-        self._entered: list[Any] = []
-        kit = subject.kit
-        self._gates = [events.Gate(kit, o, self._listener) for o in subject.optimizers if kit]
-        self._listening = [kit.ears.find_scalers()] if kit and self._gates else []
-        constants.note(subject.constants(), "when the guard was made")
+class GuardState:
+    def __init__(self, settings: Settings, model: Any, optimizer: Any, scaler: Any) -> None:
+        self._settings = settings
+        has_model = several(model) or several(optimizer)
+        self._model = train = ModelState(model, optimizer) if has_model else None
+        self._scalers = [_checked(scaler, train)] if scaler is not None else []
+        optimizers = train.optimizers if train else ()
+        self.reporter = IncidentReporter(settings, alone=not optimizers and settings.group is None)
+        self.why_no_replay = not_replayed("" if settings.replay else "replay is off")
+        self._carried = policy.State()
+        self._running: dict[int, Running] = {}
+        """By thread."""
+        self._pending: PendingUpdate | None = None
+        self._copies_all, self._last_logged = False, -1
+        if train is not None:
+            self._plan, self._source = CopyPlan(train), events.source(train.adapter)
+            self._gates = [self._source.gate(each) for each in optimizers]
+            constants.note(train.constants(), "when the guard was made")
+
+    def train_state(self) -> TrainState[Any]:
+        """For one more function."""
+        return self._model or ReturnedState()
+
+    def is_in_a_call(self) -> bool:
+        """On this thread. One whose end was interrupted again and again is ended now."""
+        running = self._running.get(threading.get_ident())
+        if running is not None and running.is_over:
+            running.close()
+        return running is not None and not running.is_over
 
     def begin(
         self,
-        step: int,
-        streak: Streak,
-        function: Callable[..., Any] | None,
-        args: tuple[Any, ...],
-        kwargs: Mapping[str, Any],
-    ) -> Call:
-        """``function`` can run the call again. Whatever happens, ``end`` must follow."""
-        subject, recording = self.subject, None
-        subject.begin_step()
-        if function is not None and (self.replays or self._settings.dump_dir or not subject.kit):
-            recording = Recording(subject, function, args, kwargs, copy_all=self._copies_all)
-            if subject.kit is None:
-                streak.constants.begin(recording)
-        call = Call(self, step, streak, recording)
-        self.is_spoiled &= not self.has_stepped_outside
-        self.has_stepped_outside = False
-        self._leave()
-        self._enter([call, *self._listening, *self._gates], with_clears=self.is_spoiled)
-        is_due = step % self._settings.log_every == 0 and step != self._last_logged
-        if self.inquiry.log is not None and is_due:
-            self._last_logged, call.gradient_sizes = step, {}
-            self._enter([undo := contextlib.ExitStack()])
-            call.output_sizes = layers.Outputs(subject, undo).largest
-            undo.callback(self._log, call)
-        self.call = call
-        return call
+        running: Running,
+        number: int,
+        function: Function,
+        train: TrainState[Any],
+        again: Callable[..., Any] | None,
+        arguments: tuple[tuple[Any, ...], Mapping[str, Any]],
+        owners: Sequence[Any] = (),
+    ) -> None:
+        """``again`` can run the call again, and may set attributes of the ``owners``."""
+        running.add(self._running.pop, threading.get_ident(), None)
+        self._running[threading.get_ident()] = running
+        running.add(self._await_step)
+        self.reporter.retry_dumps()
+        scalers = {id(each.scaler): each for each in self._scalers if each.is_on()}
+        call = Call(train, number, scalers, self.reporter.ranks, running, self._obstacle)
+        if again is not None:
+            self._record(call, again, arguments, owners)
+        call.snapshot = train.snapshot(call.recording)
 
-    def end(self, error: BaseException | None = None) -> None:
-        if (call := self.call) is None:
-            return
-        try:
-            if isinstance(error, NonFiniteError):  # As a scaler raises when it gives up.
-                error.finding = error.finding or (call.incident.finding if call.incident else None)
-            elif isinstance(error, Exception):
-                call.crashed(error)
-        finally:
-            self.call = None
-            self._leave()
-            call.close(failed=error is not None)
-        if self.interleaves is None and call.has_stepped_all():
-            self.interleaves = False
-        self._copies_all |= call.recording is not None and call.recording.lost_an_argument()
-        if self.is_spoiled:  # The step may be taken outside the guarded function.
-            self._enter(self._gates, with_clears=True)
+        self._end_pending()
+        parts = self._settings, self.reporter, function, call
+        state = self._carried._replace(in_a_row=function.in_a_row)
+        step = ModelStep(self._plan, *parts, state) if self._model else Step(*parts, state)
+        running.step = step
+        running.add(self._end, step, function, call)
+        listeners.listen(running, step)
+        if train.optimizers:
+            self._source.hear_passes(running)
+            for gate in self._gates:
+                gate.hold(running, step)
+            if state.stage is Stage.SPOILED:
+                self._source.hear_clears(running, train.optimizers)
+        is_due = number % self._settings.log_every == 0 and number != self._last_logged
+        if self.reporter.log is not None and is_due:
+            self._last_logged = number
+            running.log = LayerLog(running, train, number, self.reporter.log)
+
+    def finish(self, running: Running, result: Any, *, has_result: bool = True) -> Any:
+        if running.log is not None:
+            running.log.finish(result)
+        return running.step.finish(result, has_result=has_result)
 
     def release(self) -> None:
         """For the end of a run."""
-        self._leave()
-        self.is_spoiled = False
+        self._end_pending()
+        self._carried = self._carried._replace(stage=Stage.HEALTHY)
 
-    def _enter(self, contexts: Sequence[Any], *, with_clears: bool = False) -> None:
-        """By hand, because an ExitStack costs as much as checking a small model."""
-        for context in contexts:
-            context.__enter__()
-            self._entered.append(context)
-        if with_clears and (kit := self.subject.kit):
-            self._enter([undo := contextlib.ExitStack()])
-            clears = [(each, name) for each in self.subject.optimizers for name in kit.clears]
-            for owner, name in [*clears, (kit.model, kit.model_clears)]:
-                patching.replace(undo, owner, name, self._forgiving(getattr(owner, name)))
+    def _record(
+        self, call: Call, again: Callable[..., Any], arguments: Any, owners: Sequence[Any]
+    ) -> None:
+        train, settings = self._model, self._settings
+        if train is None:  # The arguments are the state, so this is protection too.
+            call.recording = Recording(None, again, *arguments, copy_all=self._copies_all)
+        elif settings.replay or settings.dump_dir:
+            # Programs with several optimizers freeze one model while they train the other.
+            toggled = train.parameters(train.optimizers) if len(train.optimizers) > 1 else []
+            owners = owners if train.optimizers else ()
+            try:
+                call.recording = Recording(
+                    train.adapter,
+                    again,
+                    *arguments,
+                    toggled=toggled,
+                    owners=owners,
+                    copy_all=self._copies_all,
+                )
+            except Exception as error:
+                pass_on_signals(error)
+                call.unrecorded = not_replayed(f"copying its arguments raised {problem_of(error)}")
 
-    def _leave(self) -> None:
-        while self._entered:
-            self._entered.pop().__exit__(None, None, None)
+    def _obstacle(self) -> str:
+        """On another thread than the call's, a replay might wait for the very worker it runs on."""
+        is_shared = self._model and self._model.optimizers and len(self._running) > 1
+        if is_shared or threading.get_ident() not in self._running:
+            return self.why_no_replay or not_replayed("another thread is using the model")
+        return self.why_no_replay
 
-    def _forgiving(self, clear: Any) -> Any:
-        """A program that clears the gradients has given up the spoiled step by itself."""
+    def _end(self, step: Step, function: Function, call: Call) -> None:
+        self._carried = policy.decide(self._settings, step.state, step.ending or Seen.END).state
+        function.in_a_row = self._carried.in_a_row
+        step.close()
+        self._copies_all |= call.recording is not None and call.recording.lost_an_argument()
 
-        @functools.wraps(clear)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            self.is_spoiled &= events.is_replaying()
-            return clear(*args, **kwargs)
+    def _await_step(self) -> None:
+        self._end_pending()
+        if self._carried.stage is Stage.SPOILED and self._model:
+            dropped = policy.decide(self._settings, self._carried, Seen.STEP).state
+            drops = policy.drops(self._settings, dropped)
+            self._pending = PendingUpdate(self._model.adapter, self._model.optimizers, drops=drops)
+            self._pending.start()
 
-        return wrapper
-
-    def _listener(self) -> events.Listener | None:
-        if self.call is None:
-            return _Outside(self) if self.is_spoiled else None
-        last = events.listeners()[-1:]
-        return last[0] if last and last[0].is_replay else self.call
-
-    def _log(self, call: Call) -> None:
-        names = self.subject.names()
-        weights = layers.by_layer((names[id(p)], p) for p in self.subject.all_parameters())
-        sizes = {"outputs": call.output_sizes, "gradients": call.gradient_sizes, "weights": weights}
-        self.inquiry.record("layers", step=call.step, **sizes)
-
-
-class _Outside(events.Listener):
-    """Drops the step that a spoiled call was gathering gradients for."""
-
-    def __init__(self, keeper: Keeper) -> None:
-        self._keeper = keeper
-
-    def allows(self, optimizer: Any, scaler: Scaler | None) -> bool:
-        self._keeper.has_stepped_outside = True
-        return self._keeper.action != "skip"
+    def _end_pending(self) -> None:
+        if (pending := self._pending) is not None:
+            if pending.is_settled:
+                self._carried = policy.decide(self._settings, self._carried, Seen.CLEAR).state
+            pending.undo.close()
+            self._pending = None
 
 
-def _writable(path: PathLike | None, name: str, *, is_folder: bool) -> Path | None:
-    """A bad path is an error now, and not at the first incident."""
-    if path is None:
-        return None
-    whole = Path(path).expanduser().absolute()
-    nearest = next(each for each in (whole, *whole.parents) if each.exists())
-    if nearest.is_dir() != (is_folder or nearest != whole):
-        kind = "folder" if nearest.is_dir() else "file"
-        raise ValueError(f"{name} cannot be {whole}: {nearest} is a {kind}")
-    if not os.access(nearest, os.W_OK):
-        raise PermissionError(f"{name} cannot be {whole}: {nearest} is not writable")
-    return whole
+def _checked(scaler: Any, train: ModelState | None) -> Any:
+    if not (isinstance(scaler, LossScaler) or (train and isinstance(scaler, train.adapter.scaler))):
+        raise TypeError(
+            "scaler must be a nanguard.LossScaler, or a GradScaler of the model's framework, "
+            f"not {type(scaler).__name__}"
+        )
+    return adapters.scaler(scaler)

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..training.model_state import Subject
 from .incidents.incident import Incident
-from .state import Keeper, PathLike, Settings, Streak
+from .settings import PathLike, Settings
+from .state import GuardState, Running
+from .step import Function
 
 
 class TrainerGuard:
     """The options are those of ``nanguard.Guard``."""
+
+    _state: GuardState | None = None
+    _running: Running | None = None
 
     def __init__(
         self,
@@ -31,40 +35,47 @@ class TrainerGuard:
             log=log,
             log_every=log_every,
         )
-        self._keeper: Keeper | None = None
 
     @property
     def incidents(self) -> list[Incident]:
         """As ``Guard.incidents``, for the present or the last run of the trainer."""
-        return list(self._keeper.inquiry.history.incidents) if self._keeper else []
+        return list(self._state.reporter.incidents.kept) if self._state else []
 
     def __getstate__(self) -> dict[str, Any]:
         """A trainer pickles its callbacks to start other processes."""
-        return {**vars(self), "_keeper": None}
+        return {**vars(self), "_state": None, "_running": None, "_owners": ()}
 
-    def _start(self, model: Any, optimizers: Any, scaler: Any) -> Keeper:
+    def _start(self, model: Any, optimizers: Any, scaler: Any, owners: Sequence[Any]) -> GuardState:
+        """A replay leaves the attributes of the ``owners`` as they were."""
         self._stop()
-        self._streak = Streak()
-        subject = Subject(model, optimizers)
-        self._keeper = Keeper(subject, self._settings, subject.adapt(scaler))
-        return self._keeper
+        self._function, self._owners = Function(), owners
+        self._state = GuardState(self._settings, model, optimizers, scaler)
+        return self._state
 
-    def _begin(self, step: int, function: Callable[..., Any] | None, *args: Any) -> None:
-        if self._keeper is not None:
-            self._keeper.end()  # A trainer may leave a batch without a word.
-            self._keeper.begin(step, self._streak, function, args, {})
+    def _begin(self, step: int, again: Callable[..., Any] | None, *args: Any) -> None:
+        self._close()  # A trainer may leave a batch without a word.
+        if (state := self._state) is not None:
+            self._running = running = Running()
+            train, function = state.train_state(), self._function
+            state.begin(running, step, function, train, again, (args, {}), self._owners)
 
     def _end(self) -> None:
-        if (keeper := self._keeper) is None or keeper.call is None:
-            return
         try:
-            keeper.call.finish(None, has_result=False)
-        except BaseException as error:
-            keeper.end(error)
-            raise
-        keeper.end()
+            if self._state is not None and self._running is not None:
+                self._state.finish(self._running, None, has_result=False)
+        finally:
+            self._close()
 
     def _stop(self, error: BaseException | None = None) -> None:
-        if self._keeper is not None:
-            self._keeper.end(error)
-            self._keeper.release()
+        try:
+            if isinstance(error, Exception) and (step := getattr(self._running, "step", None)):
+                step.crashed(error)
+        finally:
+            self._close()
+            if self._state is not None:
+                self._state.release()
+
+    def _close(self) -> None:
+        if self._running is not None:
+            self._running.close()
+            self._running = None

@@ -41,7 +41,7 @@ class Event:
         return f"{self.what} ({self.where()})" if self.where() else self.what
 
 
-@dataclass(frozen=True, slots=True, repr=False)
+@dataclass(frozen=True, repr=False)
 class Finding:
     """Which operation made the first bad value, where, and why.
 
@@ -70,6 +70,13 @@ class Finding:
     source: str = ""
     inside: str = ""
     """Where the operation ran, if that is not the line given."""
+    code: str = "unknown"
+    """A stable name for the cause, such as ``"log-of-zero"``."""
+
+    def __setstate__(self, state: dict[str, Any] | list[Any]) -> None:
+        """An older pickle lists the fields in their order, and has no code."""
+        names = (field.name for field in dataclasses.fields(self))
+        vars(self).update(state if isinstance(state, dict) else zip(names, state, strict=False))
 
     def to_json(self) -> str:
         """Strict JSON, with a version."""
@@ -81,7 +88,7 @@ class Finding:
         try:
             output = storage.field(data, "output", dict, NoneType)
             return cls(
-                **_plain_fields(cls, data),
+                **_plain_fields(cls, {"code": "unknown", **data}),
                 inputs=tuple(map(storage.stats_from_data, storage.field(data, "inputs", list))),
                 output=None if output is None else storage.stats_from_data(output),
                 chain=_events(data, "chain"),

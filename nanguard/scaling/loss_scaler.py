@@ -3,27 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from ..base import ranks
+from ..base import listeners, ranks
+from ..base.validation import require_count, require_number
 from ..devices.protocol import Verdict
 from ..report import storage
 from ..report.builder import ReportBuilder
 from ..tensors import nest
 from . import unscaling
 from .overflow import incurable
-from .rule import LARGEST_SCALE, Rule, State, require_count, require_number
+from .rule import LARGEST_SCALE, Rule, State
 
 VERSION = 1
-
-listeners: list[Callable[[object, bool, Any], None]] = []
-"""A running trace hears of each overflow: the scaler, whether it will give up, and the tensors."""
-
-observers: list[Any] = []
-"""A guard hears of each loss that is ``scaled``, and of the gradients that are ``unscaled``."""
 
 _PATIENCE = 3  # Overflows in a row at the least scale. One or two may be bad batches.
 _COUNTERS = ("good_steps", "bad_steps", "consecutive_skips", "total_skips", "skips_at_min_scale")
@@ -85,8 +80,8 @@ class LossScaler:
         unscaling.require_declared(leaves)
         for leaf in leaves:
             leaf.require_adapter()
-        for observer in observers:
-            observer.scaled(self, loss)
+        for listener in listeners.current():
+            listener.scaled(self, loss)
         return rebuild(_widened(leaf.value) * self.get_scale() for leaf in leaves)
 
     def unscale_(self, grads: Any) -> Verdict:
@@ -171,8 +166,8 @@ class LossScaler:
 
     def _seen(self, found: Any, grads: Any) -> Verdict:
         verdict = self._verdict(found, grads)
-        for observer in observers:
-            observer.unscaled(self, grads, verdict)
+        for listener in listeners.current():
+            listener.unscaled(self, grads, verdict)
         return verdict
 
     def _verdict(self, found: Any, grads: Any) -> Verdict:
@@ -195,8 +190,8 @@ class LossScaler:
         self._survey.add_leaves(leaves, lenient=True)
         self._survey.report()  # Measures them now, before they are cleared or clipped.
         gives_up = self._is_at_min() and self._skips_at_min_scale + 1 >= self._patience()
-        for hear in listeners if is_first else ():
-            hear(self, gives_up, [(leaf.name, leaf.value) for leaf in leaves])
+        for listener in listeners.current() if is_first else ():
+            listener.overflowed(self, [(leaf.name, leaf.value) for leaf in leaves], gives_up)
 
     def _is_at_min(self) -> bool:
         return bool(self._state.scale <= np.float32(self._rule.min_scale))

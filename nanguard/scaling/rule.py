@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
-import numbers
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from ..base.validation import require_count, require_number
 
 LARGEST_SCALE = float(np.finfo(np.float32).max)
 SMALLEST_SCALE = float(np.finfo(np.float32).tiny)
@@ -59,17 +59,3 @@ class Rule:
             larger = xp.minimum(larger, np.float32(self.max_scale))
         scale = xp.where(backs_off, smaller, xp.where(grows & xp.isfinite(larger), larger, scale))
         return State(scale, xp.where(grows, 0, good), xp.where(backs_off, 0, bad))
-
-
-def require_number(name: str, value: Any, low: float, high: float = math.inf) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, not {value!r}")
-    if not low <= float(value) <= high:
-        raise ValueError(f"{name} must be from {low:g} to {high:g}, not {value!r}")
-
-
-def require_count(name: str, value: Any, low: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be a whole number, not {value!r}")
-    if int(value) < low:
-        raise ValueError(f"{name} must be at least {low}, not {value!r}")

@@ -167,6 +167,14 @@ class Adapter(ABC):
     def is_parameter(self, tensor: Any) -> bool:
         return False
 
+    def is_donated(self, tensor: Any) -> bool:
+        """Whether its memory was given away to a compiled call."""
+        return False
+
+    def from_numpy(self, values: Any, device: str, requires_grad: bool) -> Any:
+        """For a tensor that was saved in a dump. The device may not be on this machine."""
+        return values
+
     def shard(self, tensor: Any) -> Shard | None:
         """For a tensor that is spread over ranks."""
         return None

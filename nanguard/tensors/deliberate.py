@@ -1,4 +1,7 @@
-"""Tells an Inf that was put there on purpose from one that is damage."""
+"""Tells an Inf that was put there on purpose from one that is damage.
+
+Checks, the tracer and the guard all ask here.
+"""
 
 from __future__ import annotations
 
@@ -26,12 +29,32 @@ _SETTING_WORDS |= _FILL_WORDS | _MASK_WORDS | {"clip", "clamp", "cap", "cutoff",
 _SETTING_WORDS |= {"timeout", "deadline", "patience", "budget", "tol", "tolerance"}
 
 
+def is_fill(tally: Tally) -> bool:
+    """Nothing but Inf, as in the value that a mask is filled with."""
+    return not (tally.finite or tally.nan)
+
+
+def rules_out(tally: Tally) -> bool:
+    """-Inf beside finite values, as where logits or attention scores shut a choice out."""
+    return 0 < tally.finite == tally.numel - tally.neg_inf
+
+
+def is_additive_mask(tally: Tally) -> bool:
+    """Nothing but 0 and -Inf."""
+    return rules_out(tally) and tally.zero == tally.finite
+
+
+def may_be_meant(tally: Tally) -> bool:
+    """By its values alone, whatever it is called."""
+    return is_fill(tally) or rules_out(tally)
+
+
 def excuse(name: str, shape: tuple[int, ...], tally: Tally, role: Role) -> str | None:
     """Why the Inf in this tensor is taken to be deliberate, if it is."""
     if role is Role.PLAIN or tally.nan or not (tally.pos_inf or tally.neg_inf):
         return None
     if role in (Role.MASKED, Role.HOOKED):
-        if tally.finite and not tally.pos_inf:
+        if rules_out(tally):
             return "masked values: its only Inf is -Inf"
         role = Role.ATTRIBUTE
     path = re.split(r"[./]", name)
@@ -53,8 +76,7 @@ def excuse(name: str, shape: tuple[int, ...], tally: Tally, role: Role) -> str |
         first = set(words[:1])
         if first & _LEARNED_WORDS or (len(shape) < 2 and first & _BIAS_WORDS):
             return None
-    only_mask_values = tally.zero and tally.zero + tally.neg_inf == tally.numel
-    if only_mask_values and not _STATISTIC_WORDS.intersection(words):
+    if is_additive_mask(tally) and not _STATISTIC_WORDS.intersection(words):
         return "a mask: it holds only 0 and -Inf"
     if tally.pos_inf == tally.numel and _MINIMUM_WORDS.intersection(words):
         return "a running minimum that is still at its starting Inf"
@@ -92,5 +114,5 @@ def _excuse_attribute(name: list[str], shape: tuple[int, ...], tally: Tally) -> 
         return "a running maximum, part of which is at its starting -Inf"
     if words & _MASK_WORDS or (len(shape) > 1 and words & {"alibi", *_BIAS_WORDS}):
         return "an additive mask: its only Inf is -Inf"
-    is_fill = words & _FILL_WORDS and tally.neg_inf == tally.numel
-    return "a mask's fill value: it holds only -Inf" if is_fill else None
+    is_filled = words & _FILL_WORDS and tally.neg_inf == tally.numel
+    return "a mask's fill value: it holds only -Inf" if is_filled else None

@@ -4,21 +4,34 @@ from __future__ import annotations
 
 import re
 import traceback
-from typing import TYPE_CHECKING
 
-from ..base import stack as places
+from ..base import stack
 from ..report import NonFiniteError
+from .context import Context
+from .harm import Harm, Harms
 
-if TYPE_CHECKING:
-    from .session import Harm, Session
+COMPLAINTS = (ValueError, RuntimeError, AssertionError, ArithmeticError)
+"""The kinds of exception with which a program refuses a value."""
 
-_COMPLAINTS = (ValueError, RuntimeError, AssertionError, ArithmeticError)
-_ABOUT_BAD_VALUES = re.compile(r"\b((is)?nans?|(is)?infs?|(non-?|is)?finite)\b", re.IGNORECASE)
+_ABOUT_BAD_VALUES = re.compile(
+    r"\b((is)?nans?|(is)?infs?|(non-?|is|in)?finite)\b"
+    r"|input should be between 0 and 1|invalid value encountered|found invalid values",
+    re.IGNORECASE,
+)
+
+
+def is_about_bad_values(error: Exception) -> bool:
+    """A validation says what it objects to, and a bare assertion shows it."""
+    words = [str(error)]
+    if isinstance(error, AssertionError) and (lines := _lines(error)):
+        words += lines[0].names()
+    says_so = isinstance(error, COMPLAINTS) and _ABOUT_BAD_VALUES.search(" ".join(words))
+    return bool(says_so) or type(error).__name__.endswith("LinAlgError")
 
 
 class Crashes:
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, context: Context, harms: Harms) -> None:
+        self._context, self._harms = context, harms
         # Not the exception itself, whose traceback would keep tensors alive.
         self._known: tuple[tuple[int, str], Harm] | None = None
 
@@ -28,39 +41,38 @@ class Crashes:
 
     def accounts_for(self, error: BaseException) -> bool:
         if isinstance(error, NonFiniteError):
-            return error.finding is not None and self._session.harm is not None
+            return error.finding is not None and self._harms.first is not None
         return self._known is not None and self._known[0] == _identity(error)
 
     def harm_behind(self, error: Exception) -> Harm | None:
         """For an exception that is ending the block."""
         harm = self._known[1] if self._known and self.accounts_for(error) else None
         if harm is None and isinstance(error.__cause__, NonFiniteError):  # Ours, wrapped.
-            harm = self._session.harm
-        if harm is None and self._session.is_on:
-            harm = self._complained_of(error)
+            harm = self._harms.first
+        if harm is None and self._context.is_on and is_about_bad_values(error):
+            harm = self._in_variables(error)
         self.blame(error, harm)
         return harm
 
-    def _complained_of(self, error: Exception) -> Harm | None:
-        """A validation or an assertion says what it objects to, and has it in a variable."""
-        stack = list(traceback.walk_tb(error.__traceback__))[::-1]
-        lines = [places.Line(frame.f_code.co_filename, number) for frame, number in stack]
-        asserted = lines[0].code() if lines and isinstance(error, AssertionError) else ""
-        says_so = _ABOUT_BAD_VALUES.search(f"{error} {asserted}") and isinstance(error, _COMPLAINTS)
-        if not (says_so or type(error).__name__.endswith("LinAlgError")):
-            return None
+    def _in_variables(self, error: Exception) -> Harm | None:
         what = f"made the program raise {type(error).__name__}"
-        for frame, _ in stack:
+        for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
             if frame.f_globals.get("__name__", "").startswith("nanguard"):
                 continue
             for name, value in list(frame.f_locals.items()):
                 # Not a bare number: that may be no more than a starting value, such as `best`.
                 if hasattr(type(value), "dtype") and (
-                    harm := self._session.assess(value, name, what)
+                    harm := self._harms.of_tensor(value, name, what)
                 ):
-                    line, inside = places.pick(lines)
+                    line, inside = stack.pick(_lines(error))
                     return harm.ending_at(line or inside)
         return None
+
+
+def _lines(error: Exception) -> list[stack.Line]:
+    """Innermost first."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return [stack.Line(frame.f_code.co_filename, number) for frame, number in frames][::-1]
 
 
 def _identity(error: BaseException) -> tuple[int, str]:

@@ -6,11 +6,11 @@ import contextlib
 import dataclasses
 
 from ..base import stack
-from ..base.errors import printable
+from ..base.failures import problem_of
 from ..base.private import Unsupported
 from ..report.finding import Event, Finding
 from ..report.render.summary import plural
-from .causes.rules import Cause
+from .causes import Cause, Code
 
 _MOST_KEPT = 64
 _MOST_CANDIDATES = 3
@@ -47,6 +47,7 @@ class Gaps:
             return finding
         return dataclasses.replace(
             finding,
+            code=Code.UNTRACED.value,
             cause=f"not known, since part of the program ran untraced. If that did not make it, "
             f"then {finding.cause}",
             hint=f"pass the data to nanguard.check. If that is clean, {_CURE}",
@@ -57,6 +58,7 @@ class Gaps:
 def cause_of(op: str, error: Exception) -> Cause:
     """For a bad value in the result of an op that could not be traced."""
     return Cause(
+        Code.UNTRACED,
         f"not known: {op} ran untraced, and may have made it or only passed it on. This is because "
         f"{_reason(error)}",
         f"pass its inputs to nanguard.check, to see which; or {_CURE}",
@@ -66,4 +68,4 @@ def cause_of(op: str, error: Exception) -> Cause:
 def _reason(error: Exception) -> str:
     if isinstance(error, Unsupported):
         return str(error)
-    return printable(f"nanguard failed on it with {type(error).__name__}: {error}"[:200])
+    return f"nanguard failed on it with {problem_of(error)}"

@@ -15,20 +15,23 @@ from ..report.finding import Finding
 from ..report.log import LOGGER, log
 from ..report.render.document import Line
 from ..report.render.summary import largest, number
+from ..tensors import frameworks
+from .context import Context
 from .operands import Operand
 from .ops import Op
-from .options import Options
 
 _PADDLE_DTYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
 _MOST_REMEMBERED = 10_000
 
 
 class Output:
-    def __init__(self, options: Options, rank: int | None) -> None:
-        self._options, self._rank = options, rank
+    def __init__(self, context: Context) -> None:
+        self._context, self._options, self._rank = context, context.options, frameworks.rank()
+        options, rank = self._options, self._rank
         self._said: set[Hashable] = set()
-        self._file = options.log and LogFile(options.log, rank, is_json=not options.paddle_format)
-        if self._file:
+        self._file = None
+        if options.log is not None:
+            self._file = LogFile(options.log, rank, is_json=not options.paddle_format)
             self._file.open()
 
     def close(self) -> None:
@@ -36,13 +39,13 @@ class Output:
             self._file.close()
 
     def op(self, op: Op, outputs: Sequence[Operand]) -> None:
-        shown = [each for each in outputs if not op.is_skipped(each)]
+        shown = [each for each in outputs if not self._context.is_skipped(op, each)]
         if self._options.paddle_format:
             for each in shown:
                 self._as_paddle_does(op, each)
             return
         if self._file and shown:
-            event = op.event("")
+            event = self._context.event(op, "")
             place = {
                 name: getattr(event, name)
                 for name in ("step", "phase", "op", "module", "file", "line")
@@ -54,7 +57,7 @@ class Output:
             too_large = largest(each.stats) >= FLOAT16_OVERFLOW
             if level is Level.ALL or (too_large and self._is_new((op.site, op.phase))):
                 remark = "; would overflow float16" if too_large else ""
-                text = f"{op.event(op.title())}: {_figures(each.stats)}{remark}"
+                text = f"{self._context.event(op, op.title())}: {_figures(each.stats)}{remark}"
                 log([Line(text)], logging.WARNING if too_large else logging.INFO)
 
     def finding(self, finding: Finding, *, printed: bool) -> None:
@@ -76,7 +79,10 @@ class Output:
             return
         name = f"{op.site.op}_grad" if op.phase == "backward" else op.site.op
         # Paddle's reader splits at spaces, commas, brackets and equals signs.
-        name, tensor = (re.sub(r"[^\w.@:/-]", "_", text) for text in (name, op.tensor_name(output)))
+        name, tensor = (
+            re.sub(r"[^\w.@:/-]", "_", text)
+            for text in (name, self._context.tensor_name(op, output))
+        )
         device, dtype = (
             stats.device.replace("cuda", "gpu"),
             _PADDLE_DTYPES.get(stats.dtype, stats.dtype),

@@ -2,137 +2,172 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar, cast
 
-from ..base.errors import UnreadableError
-from ..checks import all_finite
-
-if TYPE_CHECKING:
-    from .session import Harm, Session
+from ..base.listeners import Listener
+from ..report.finding import Finding
+from ..training import adapter as adapters
+from ..training.adapter import gradient_of
+from ..training.values import is_bad
+from .context import Context
+from .harm import Harm, Harms
+from .recorder import Recorder
+from .tracer import Tracer, current
 
 Named = Iterable[tuple[str, Any]]
+F = TypeVar("F", bound=Callable[..., Any])
 
 _TOO_MANY_SKIPS = 5
 
 
-class Training:
-    """A tracer tells it of backward passes, optimizer steps and loss scalers.
+def _heard(name: str, *, when_off: bool = False) -> Callable[[F], F]:
+    """Only a thread's innermost trace hears. It counts even the steps that it does not trace."""
 
-    Nothing is judged at ``backward()``, since a scaler or the program may yet skip the step.
-    """
+    def decorate(method: F) -> F:
+        @functools.wraps(method)
+        def wrapper(self: TrainingWatcher, *args: Any) -> Any:
+            context, session = self._context, current()
+            if session and session.context is context and (context.is_on or when_off):
+                with context.containing(name):
+                    return method(self, *args)
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._updates = 0
-        self._held: Harm | None = None
-        """A bad loss or clipping norm, until a step is taken or given up."""
-        self._skipped_loss: Harm | None = None
-        self._bad_losses_skipped = 0
-        self._loss_stands = False
-        self._gradients_were_bad = False
+        return cast(F, wrapper)
+
+    return decorate
+
+
+class TrainingWatcher(Listener):
+    """Nothing is judged at ``backward()``, since a scaler or the program may yet skip the step."""
+
+    def __init__(
+        self, context: Context, harms: Harms, recorder: Recorder, tracers: Mapping[str, Tracer]
+    ) -> None:
+        self._context, self._harms, self._recorder = context, harms, recorder
+        self._tracers = tracers
+        self._loss_stands = self._gradients_were_bad = False
+        self._harm_before_backward: Harm | None = None
+        self._skipped_losses: list[Harm] = []
+        """The latest of the bad losses whose steps were skipped in a row."""
         self._leaves: list[Callable[[], Any]] = []
         self._counts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
-    def before_backward(self, losses: Iterable[Any]) -> None:
-        what = "reached the loss"
-        harms = (self._session.assess(x, "loss", what, any_inf=True) for x in losses if is_bad(x))
+    @_heard("backward")
+    def before_backward(self, losses: Sequence[Any]) -> None:
+        context, harms = self._context, self._harms
         # Where the gradients were bad too, they will tell whether that pass was thrown away.
-        earlier = self._held if self._loss_stands and not self._gradients_were_bad else None
-        self._held = earlier or next(filter(None, harms), None)
-        self._loss_stands = self._held is not None
-        self._gradients_were_bad, self._leaves = False, []
+        earlier = harms.held if self._loss_stands and not self._gradients_were_bad else None
+        named = (("loss", loss) for loss in losses)
+        harms.held = earlier or self._first(named, "reached the {}", any_inf=True)
+        self._loss_stands, self._gradients_were_bad = harms.held is not None, False
+        self._leaves, self._harm_before_backward = [], harms.first
+        context.bad_before_backward = context.bad_outputs
 
-    def after_backward(self, leaves: Iterable[Any]) -> None:
-        """Called only if bad values are about."""
-        found = list(leaves)
-        self._leaves = list(map(weakref.ref, found))
-        self._gradients_were_bad = any(is_bad(leaf.grad) for leaf in found)
+    @_heard("backward")
+    def after_backward(self, roots: Sequence[Any]) -> None:
+        if self._context.backward_went_bad() or self._context.gaps.events:
+            leaves = [leaf for each in list(self._tracers.values()) for leaf in each.leaves(roots)]
+            self._leaves = list(map(weakref.ref, leaves))
+            self._gradients_were_bad = any(is_bad(gradient_of(leaf)) for leaf in leaves)
+        if self._harms.first is not self._harm_before_backward:  # A pass may not let an error out.
+            self._harms.report(self._harms.first)
 
-    def hold(self, harm: Harm | None) -> None:
-        self._held = self._held or harm
+    def cleared(self, owner: Any) -> None:
+        self._harms.held, self._loss_stands = None, False
 
-    def gradients_cleared(self) -> None:
-        self._held, self._loss_stands = None, False
+    @_heard("the optimizer's step")
+    def before_update(self, optimizer: Any) -> None:
+        held, what = self._harms.held, "reached {} at the optimizer's step"
+        self.cleared(optimizer)
+        self._harms.report(
+            held or self._first(self._gradients(optimizer, optimizer), what, any_inf=True)
+        )
 
-    def before_step(self, gradients: Named) -> None:
-        held = self._held
-        self.gradients_cleared()
-        what = "reached {} at the optimizer's step"
-        self._session.report(held or self._first(gradients, what, any_inf=True))
-
-    def after_step(self, optimizer: Any, written: Named) -> None:
-        self._bad_losses_skipped, self._updates = 0, self._updates + 1
+    @_heard("the optimizer's step", when_off=True)
+    def after_update(self, optimizer: Any) -> None:
+        self._skipped_losses = []
         try:
-            session = self._session
-            if session.is_on and (session.blame.ledger.entries or session.gaps.events):
-                session.report(self._first(written, "reached {} in the optimizer's step"))
+            if self._context.is_on and (self._recorder.has_marks() or self._context.gaps.events):
+                what = "reached {} in the optimizer's step"
+                self._harms.report(self._first(self._written(optimizer), what))
         finally:
             self._count(optimizer)
 
-    def scaler_step(
-        self, step: Callable[[], Any], optimizer: Any, gradients: Named, scale: Callable[[], float]
-    ) -> Any:
-        """Runs a scaler's ``step``, which has skipped if it returns with no update made."""
-        updates = self._updates
-        result = step()
-        # In a replay it is the guard that leaves steps out.
-        if self._updates == updates and not self._session.options.is_silent:
-            with self._session.containing("the scaler's step"):
-                self.skipped(optimizer, gradients, is_hopeless=scale() < 1)
-        return result
+    @_heard("the scaler's step", when_off=True)
+    def update_skipped(self, optimizer: Any, scaler: Any) -> None:
+        self._skipped(
+            optimizer, self._gradients(optimizer, scaler), adapters.scaler(scaler).scale() < 1
+        )
 
-    def skipped(self, optimizer: Any, gradients: Named, *, is_hopeless: bool) -> None:
+    @_heard("the scaler's step", when_off=True)
+    def overflowed(self, scaler: Any, gradients: Sequence[tuple[str, Any]], gives_up: bool) -> None:
+        self._skipped(scaler, gradients, gives_up)
+
+    @_heard("check")
+    def check_failed(self, tensors: Mapping[str, Any]) -> Finding | None:
+        harms = (
+            self._harms.of_tensor(tensor, name, f"failed the check of {name}", any_inf=True)
+            for name, tensor in tensors.items()
+        )
+        return next((harm.finding for harm in harms if harm), None)
+
+    def finish(self) -> None:
+        alive = [leaf for reference in self._leaves if (leaf := reference()) is not None]
+        bad = [leaf for leaf in alive if is_bad(leaf) or is_bad(gradient_of(leaf))]
+        leaves = [(self._context.names.of_parameter(x) or "a leaf tensor", x) for x in bad]
+        # In a loop that takes steps, a last bad pass was a skipped one, unless all of late were.
+        harm = self._harms.held if self._loss_stands and not self._context.step else None
+        if len(self._skipped_losses) == _TOO_MANY_SKIPS:
+            harm = harm or self._skipped_losses[-1]
+        harm = harm or self._first(leaves, "reached {}")  # As an update by hand leaves them.
+        if not self._context.step:
+            gradients = ((f"{name}.grad", gradient_of(leaf)) for name, leaf in leaves)
+            harm = harm or self._first(gradients, "reached {}", any_inf=True)
+        self._harms.report(harm)
+
+    def _skipped(self, owner: Any, gradients: Named, is_hopeless: bool) -> None:
         """A scaler's overflow is routine, until backing off has failed to cure it."""
-        self._skipped_loss = self._held if self._loss_stands else None
-        self._bad_losses_skipped = self._bad_losses_skipped + 1 if self._skipped_loss else 0
-        self.gradients_cleared()
+        loss = self._harms.held if self._loss_stands else None
+        self._skipped_losses = [*self._skipped_losses, loss][-_TOO_MANY_SKIPS:] if loss else []
+        self.cleared(owner)
         try:
             if is_hopeless:
                 what = "keeps reaching {}, however far the loss scale falls"
-                self._session.report(self._first(gradients, what, any_inf=True))
+                self._harms.report(self._first(gradients, what, any_inf=True))
         finally:
-            self._count(optimizer)
+            self._count(owner)
 
-    def finish(self) -> None:
-        leaves = self._named_leaves()
-        # In a loop that takes steps, a last bad pass was a skipped one, unless all of late were.
-        harm = self._held if self._loss_stands and not self._session.step else None
-        harm = harm or (self._skipped_loss if self._bad_losses_skipped >= _TOO_MANY_SKIPS else None)
-        harm = harm or self._first(leaves, "reached {}")  # As an update by hand leaves them.
-        if not self._session.step:
-            gradients = ((f"{name}.grad", leaf.grad) for name, leaf in leaves)
-            harm = harm or self._first(gradients, "reached {}", any_inf=True)
-        self._session.report(harm)
+    def _gradients(self, optimizer: Any, stepper: Any) -> Iterator[tuple[str, Any]]:
+        """Those that are bad. A scaler may be given a wrapper that is of no framework."""
+        for key, parameter, _ in adapters.of(stepper).updated(optimizer):
+            if is_bad(gradient := gradient_of(parameter)):
+                name = self._context.names.of_parameter(parameter)
+                yield f"{name}.grad" if name else f"the gradient of parameter {key}", gradient
 
-    def name_of(self, parameter: Any, otherwise: str) -> str:
-        return self._session.parameter_name(parameter) or otherwise
-
-    def _named_leaves(self) -> list[tuple[str, Any]]:
-        alive = [leaf for reference in self._leaves if (leaf := reference()) is not None]
-        bad = [leaf for leaf in alive if is_bad(leaf) or is_bad(leaf.grad)]
-        return [(self.name_of(leaf, "a leaf tensor"), leaf) for leaf in bad]
+    def _written(self, optimizer: Any) -> Iterator[tuple[str, Any]]:
+        """The weights and the state that are bad."""
+        adapter = adapters.of(optimizer)
+        may_be_bad = self._tracers[adapter.name].may_be_bad
+        has_gaps = bool(self._context.gaps.events)  # A bad value may then have no mark.
+        for key, parameter, state in adapter.updated(optimizer):
+            for slot, tensor in (("", parameter), *state.items()):
+                if (has_gaps or may_be_bad(tensor)) and is_bad(tensor):
+                    name = self._context.names.of_parameter(parameter) or f"parameter {key}"
+                    yield f"{slot} of {name}" if slot else name, tensor
 
     def _count(self, optimizer: Any) -> None:
         """With several optimizers, a step is one turn of each."""
-        step = self._session.step
+        step = self._context.step
         joins_this_turn = bool(self._counts) and optimizer not in self._counts
         self._counts[optimizer] = count = self._counts.get(optimizer, step - joins_this_turn) + 1
-        self._session.set_step(max(count, step))
+        self._context.set_step(max(count, step))
 
     def _first(self, tensors: Named, what: str, *, any_inf: bool = False) -> Harm | None:
         harms = (
-            self._session.assess(tensor, name, what.format(name), any_inf=any_inf)
+            self._harms.of_tensor(tensor, name, what.format(name), any_inf=any_inf)
             for name, tensor in tensors
             if is_bad(tensor)
         )
         return next(filter(None, harms), None)
-
-
-def is_bad(tensor: Any) -> bool:
-    """What is not a tensor, or has no values, as on the meta device, has no bad ones."""
-    try:
-        return hasattr(tensor, "dtype") and not all_finite(tensor)
-    except UnreadableError:
-        return False

@@ -1,30 +1,22 @@
-"""What a guard needs from a framework whose models and optimizers have state."""
+"""What the tracer and the guard need from a framework whose models and optimizers have state."""
 
 from __future__ import annotations
 
 import functools
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
-
-from numpy.typing import NDArray
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, TypeVar
 
 from ..base import framework_table
-from .scalers import Scaler
-
-if TYPE_CHECKING:
-    from .events import Ears
+from ..base.patching import Undo
+from ..scaling import LossScaler
+from ..tensors.adapter import join
+from .scalers import LossScalerAdapter, ScalerAdapter
 
 F = TypeVar("F", bound=Callable[..., Any])
-Undo = Callable[[], None]
 Members = Callable[[Any], Mapping[str, Any]]
 """A module's own, by name."""
-Context = Callable[[], AbstractContextManager[Any]]
-
-NAMES = ("torch", "paddle")
-"""Each is the name of a framework's module, and of its kit's module here."""
 
 
 class Settings(NamedTuple):
@@ -35,26 +27,43 @@ class Settings(NamedTuple):
     state: Mapping[str, Any]
 
 
-class Kit(ABC):
+class TrainingAdapter(ABC):
     name: str
     tensor: type
+    parameter: Any
     model: type
     optimizer: type
     scaler: type
-    scaler_adapter: type[Scaler]
+    scaler_adapter: type[ScalerAdapter]
+    generators: tuple[type, ...] = ()
+    """Those that a step may be given, and that can be copied."""
     children_of: Members
     parameters_of: Members
     buffers_of: Members
+    gradient: Callable[[Any], Any]
     statistics: tuple[str, ...]
     """The names of BatchNorm's running statistics."""
     wrapped_child = ""
     """The name of a submodule that only stands for its parent, and is left out of paths."""
     steps: tuple[str, ...]
-    """An optimizer's methods that update the weights."""
-    clears: tuple[str, ...]
-    """And those that clear the gradients."""
+    """The methods of an optimizer and a scaler that update. ``hook_updates`` hears the first."""
+    optimizer_clears: str
     model_clears: str
-    ears: Ears
+    """The methods that clear the gradients."""
+
+    # Events
+
+    @abstractmethod
+    def hook_backward(self, undo: Undo) -> None:
+        """Sends each outermost backward pass through ``events.backward``."""
+
+    @abstractmethod
+    def hook_updates(self, undo: Undo) -> None:
+        """Calls ``events.before_update`` and ``after_update`` for every optimizer."""
+
+    def hook_stray_steps(self, undo: Undo, optimizer: Any, allows: Callable[[], bool]) -> None:
+        """Catches a step through a method that was looked up before a gate replaced it."""
+        return None
 
     # Models
 
@@ -68,12 +77,16 @@ class Kit(ABC):
                 yield path, module
                 if children := self.children_of(module):
                     waiting += [
-                        (
-                            path if key == self.wrapped_child else f"{path}.{key}" if path else key,
-                            child,
-                        )
+                        (path if key == self.wrapped_child else join(path, key), child)
                         for key, child in reversed(list(children.items()))
                     ]
+
+    def named_tensors(self, model: Any) -> Iterator[tuple[str, Any]]:
+        """Its parameters, and then its buffers."""
+        for members in self.parameters_of, self.buffers_of:
+            for path, module in self.modules(model):
+                own = members(module).items()
+                yield from ((join(path, key), each) for key, each in own if each is not None)
 
     may_have_buffers: Callable[[Any], object]
 
@@ -89,7 +102,7 @@ class Kit(ABC):
         """One model that holds several."""
 
     @abstractmethod
-    def on_output(self, module: Any, hook: Callable[[Any], None]) -> Undo: ...
+    def on_output(self, undo: Undo, module: Any, hook: Callable[[Any], None]) -> None: ...
 
     def require_support(self, model: Any) -> None:
         return None
@@ -119,9 +132,6 @@ class Kit(ABC):
     @abstractmethod
     def write(self, tensor: Any, values: Any) -> None: ...
 
-    @abstractmethod
-    def from_numpy(self, values: NDArray[Any], device: str) -> Any: ...
-
     # Training
 
     def inner(self, optimizer: Any) -> Any:
@@ -140,30 +150,26 @@ class Kit(ABC):
     def settings(self, optimizer: Any, parameter: Any) -> Settings: ...
 
     @abstractmethod
-    def save(self, optimizer: Any) -> Undo:
-        """Copies the weights and the state."""
+    def updated(self, optimizer: Any) -> Iterator[tuple[str, Any, Mapping[str, Any]]]:
+        """Each tensor that it writes, with its name there and its state."""
+
+    @abstractmethod
+    def save(self, optimizer: Any) -> Callable[[], None]:
+        """Copies the weights and the state, and gives what puts them back, as often as asked."""
 
     @abstractmethod
     def zero_gradient(self, parameter: Any) -> None: ...
 
     @abstractmethod
-    def replaying(self, parameters: Sequence[Any], optimizers: Sequence[Any]) -> Any:
-        """A context in which gradients start from nothing. The old ones come back after it."""
+    def drop_gradient(self, parameter: Any) -> None:
+        """An optimizer then passes over it."""
 
-    @abstractmethod
-    def modes(self, parameters: Sequence[Any]) -> Context:
-        """Makes contexts that bring back the present gradient and autocast modes."""
+    def note_refused(self, optimizer: Any) -> None:
+        """Hears that a step was left out."""
+        return None
 
     @abstractmethod
     def no_grad(self) -> AbstractContextManager[Any]: ...
-
-    def backstop(self, optimizer: Any, allows: Callable[[], bool]) -> AbstractContextManager[Any]:
-        """Catches a step through a method that was looked up before the guard replaced it."""
-        return nullcontext()
-
-    def dropped(self, optimizer: Any) -> None:
-        """Hears that a step was left out."""
-        return None
 
     def fingerprint(self, loss: Any) -> Hashable:
         """What tells one way of going wrong from another, or ``None`` if there is no telling."""
@@ -173,7 +179,19 @@ class Kit(ABC):
         """The function, kept from a compiler that is at work on the step."""
         return function
 
-    # Random numbers
+    # Replays
+
+    @abstractmethod
+    def modes(self, parameters: Sequence[Any]) -> Callable[[Undo], None]:
+        """Gives what brings back the present gradient and autocast modes."""
+
+    @abstractmethod
+    def prepare_replay(self, undo: Undo, parameters: Sequence[Any]) -> None:
+        """Until ``undo``, gradients start from nothing and schedulers stand still."""
+
+    def recover(self, model: Any) -> None:
+        """After a replay that stopped in the middle of a pass."""
+        return None
 
     @abstractmethod
     def random_state(self) -> Any:
@@ -183,23 +201,39 @@ class Kit(ABC):
     def set_random_state(self, state: Any) -> None: ...
 
 
-def awake() -> list[Kit]:
-    return [named(name) for name in NAMES if sys.modules.get(name) is not None]
+def awake() -> list[TrainingAdapter]:
+    return [named(name) for name in framework_table.imported("training")]
 
 
-@functools.cache
-def named(name: str) -> Kit:
-    kit: Kit = framework_table.load(name, "training").KIT
-    return kit
+def named(name: str) -> TrainingAdapter:
+    adapter: TrainingAdapter = framework_table.load(name, "training").TRAINING
+    return adapter
 
 
-def _owner(cls: type) -> Kit | None:
-    return next((k for k in awake() if issubclass(cls, (k.tensor, k.model, k.optimizer))), None)
+def _owner(cls: type) -> TrainingAdapter | None:
+    owners = (x for x in awake() if issubclass(cls, (x.tensor, x.model, x.optimizer, x.scaler)))
+    return next(owners, None)
 
 
-of_class: Callable[[type], Kit | None] = functools.lru_cache(maxsize=1024)(_owner)
-"""For a class of tensors, models or optimizers."""
+of_class: Callable[[type], TrainingAdapter | None] = functools.lru_cache(maxsize=1024)(_owner)
+"""For a class of tensors, models, optimizers or scalers."""
 
 
-def without_gradients(kit: Kit | None) -> AbstractContextManager[Any]:
-    return nullcontext() if kit is None else kit.no_grad()
+def of(value: Any) -> TrainingAdapter:
+    if (adapter := of_class(type(value))) is None:
+        raise TypeError(f"{type(value).__name__} is of no framework whose training nanguard knows")
+    return adapter
+
+
+def of_model(value: Any) -> TrainingAdapter | None:
+    adapter = of_class(type(value))
+    return adapter if adapter and isinstance(value, adapter.model) else None
+
+
+def gradient_of(tensor: Any) -> Any:
+    return of(tensor).gradient(tensor)
+
+
+def scaler(value: Any) -> ScalerAdapter:
+    cls = LossScalerAdapter if isinstance(value, LossScaler) else of(value).scaler_adapter
+    return cls(value)

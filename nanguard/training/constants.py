@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ..base.errors import UnreadableError, quoted
@@ -12,14 +12,12 @@ from ..checks import stats
 from ..report.log import log
 from ..report.render.document import Line
 from ..tensors import frameworks, nest
-from .model_state import Named
 from .recording import Recording
+from .state import Rerun
+from .values import Named, leaves
 
 _MOST_NAMED = 3
 _STAND_IN = 112.0  # Every float type holds it exactly.
-
-Rerun = Callable[[Recording], Any]
-"""Gives what the step returns for those arguments, or ``None`` if it cannot be run again."""
 
 
 def note(names: Iterable[str], since: str) -> None:
@@ -49,12 +47,12 @@ class StateConstants:
     def begin(self, recording: Recording) -> None:
         """Before the call, which may donate its arguments."""
         if self._known is None:
-            self._given = _leaves(recording.originals())
+            self._given = leaves(recording.originals())
             self.arguments = _infinities(self._given)
 
     def removed_from(self, bad: Named, result: Any, recording: Recording, rerun: Rerun) -> Named:
         if self._known is None:
-            found = self._find(_leaves({"result": result}), bad, recording, rerun)
+            found = self._find(leaves({"result": result}), bad, recording, rerun)
             self.results, self._given = set(found), {}
             if bad.keys() <= found.keys():
                 self._known = found
@@ -70,7 +68,7 @@ class StateConstants:
         constant = self._known[name]
         if value != constant.value or name in self.results:
             return value == constant.value
-        return _number(_leaves(recording.originals()).get(constant.argument)) == value
+        return _number(leaves(recording.originals()).get(constant.argument)) == value
 
     def _find(
         self, returned: Named, bad: Named, recording: Recording, rerun: Rerun
@@ -88,7 +86,7 @@ class StateConstants:
         if not doubtful:
             return found
         if (again := rerun(_with_stand_ins(recording))) is not None:
-            returned = _leaves({"result": again})
+            returned = leaves({"result": again})
             return found | {
                 name: each
                 for name, each in doubtful.items()
@@ -132,12 +130,8 @@ def _with_stand_ins(recording: Recording) -> Recording:
     return changed
 
 
-def _leaves(named: Named) -> Named:
-    return {x.name: x.value for x in nest.walk(named, enter_iterators=False) if x.adapter}
-
-
-def _infinities(leaves: Named) -> dict[str, float]:
-    return {name: number for name, leaf in leaves.items() if math.isinf(number := _number(leaf))}
+def _infinities(named: Named) -> dict[str, float]:
+    return {name: number for name, leaf in named.items() if math.isinf(number := _number(leaf))}
 
 
 def _number(value: Any) -> float:

@@ -1,273 +1,273 @@
-"""Routes backward passes, scalers and optimizer steps to the guarded call that is running."""
+"""The one source of each framework's training events. ``base.listeners`` says what they are.
+
+A framework's own hooks call the functions here, and so does a ``Gate`` on a guarded optimizer.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import threading
-from abc import ABC, abstractmethod
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..base import patching, stack
-from ..scaling import loss_scaler
-from .adapter import Kit
-from .scalers import OwnScaler, Scaler
+from ..base import listeners, patching, stack
+from ..base.listeners import Listener
+from ..base.patching import Undo
+from .adapter import TrainingAdapter
 
 
-class Dropped(BaseException):
-    """Leaves an optimizer's step from within its closure, before anything is updated."""
-
-    def __init__(self, loss: Any) -> None:
-        self.loss = loss
-
-
-class Listener(ABC):
-    """A call, or its replay."""
-
-    optimizers: Sequence[Any] = ()
-    is_replay = False
-    in_step = False
-    """A scaler's step calls the optimizer's, which may call another."""
-
-    def __enter__(self) -> None:
-        _running.listeners.append(self)
-
-    def __exit__(self, *_: object) -> None:
-        _running.listeners.remove(self)
-
-    def backward(self, losses: Sequence[Any]) -> None:
-        return None
-
-    def scaled(self, scaler: Scaler, loss: Any) -> None:
-        return None
-
-    def unscaled(self, scaler: Scaler, gradients: Any, found_inf: Any) -> None:
-        """For a ``LossScaler``."""
-        return None
-
-    def reaches_step(self, optimizer: Any) -> None:
-        return None
-
-    @abstractmethod
-    def allows(self, optimizer: Any, scaler: Scaler | None) -> bool:
-        """With a closure, it is asked after each call of that."""
-
-    def stepped(self, optimizer: Any) -> None:
-        return None
+class _PerThread(threading.local):
+    updates = 0
+    in_scaler = False
+    """A derived scaler calls its base's methods, which are not heard again."""
 
 
-class _Running(threading.local):
-    def __init__(self) -> None:
-        self.listeners: list[Listener] = []
+_local = _PerThread()
+_gates: weakref.WeakValueDictionary[int, Gate] = weakref.WeakValueDictionary()
 
 
-_running = _Running()
+class Source:
+    """Each set of hooks is in place while any listener needs it, and only once."""
+
+    def __init__(self, adapter: TrainingAdapter) -> None:
+        self._adapter = adapter
+        self.hear_passes = patching.Shared(self._hook_passes)
+        self._hear_updates = patching.Shared(adapter.hook_updates)
+        self._hear_clears = patching.Shared(self._hook_clears)
+
+    def hear_all(self, undo: Undo) -> None:
+        self.hear_passes(undo)
+        self._hear_updates(undo)
+        self._hear_clears(undo)
+
+    def hear_clears(self, undo: Undo, optimizers: Sequence[Any]) -> None:
+        """These optimizers are heard even if their class has a method of its own."""
+        self._hear_clears(undo)
+        for optimizer in optimizers:
+            own = getattr(optimizer, name := self._adapter.optimizer_clears)
+            patching.replace(undo, optimizer, name, functools.partial(_clear_of, optimizer, own))
+
+    def gate(self, optimizer: Any) -> Gate:
+        return _gates.setdefault(id(optimizer), Gate(self._adapter, optimizer))
+
+    def _hook_passes(self, undo: Undo) -> None:
+        adapter = self._adapter
+        adapter.hook_backward(undo)
+        for name in ("scale", *adapter.steps):
+            around = _scale if name == "scale" else _scaler_step
+            for cls in patching.definers(adapter.scaler, name):
+                hook(undo, adapter, cls, name, around, adapter)
+
+    def _hook_clears(self, undo: Undo) -> None:
+        adapter = self._adapter
+        hook(undo, adapter, adapter.optimizer, adapter.optimizer_clears, _clear)
+        hook(undo, adapter, adapter.model, adapter.model_clears, _clear)
 
 
-def listeners() -> Sequence[Listener]:
-    """A replay is no business of the calls around it."""
-    found = _running.listeners
-    return found[-1:] if found and found[-1].is_replay else found
+source: Callable[[TrainingAdapter], Source] = functools.cache(Source)
 
 
-def is_replaying() -> bool:
-    return any(listener.is_replay for listener in _running.listeners)
-
-
-def _unless_replaying(function: Any, *args: Any, **kwargs: Any) -> Any:
-    return None if is_replaying() else function(*args, **kwargs)
-
-
-def backward(losses: Sequence[Any]) -> None:
-    for listener in listeners():
-        listener.backward(losses)
-
-
-def hold_still(undo: contextlib.ExitStack, cls: type, name: str) -> None:
-    """Keeps a method of a class, and of those derived from it, from running in a replay."""
-    for each in patching.family(cls):
-        if name in vars(each):
-            patching.replace(undo, each, name, _wrapper(None, vars(each)[name], _unless_replaying))
+def hook(
+    undo: Undo, adapter: TrainingAdapter, owner: Any, name: str, around: Any, *first: Any
+) -> None:
+    """Has ``around(*first, original, *args)`` called in place of a class's or module's function."""
+    patching.replace(undo, owner, name, _wrapper(adapter, getattr(owner, name), around, *first))
 
 
 @functools.lru_cache(maxsize=256)
-def _wrapper(kit: Kit | None, original: Any, around: Any, *first: Any) -> Any:
+def _wrapper(adapter: TrainingAdapter, original: Any, around: Any, *first: Any) -> Any:
     """The same one at each step, or a compiled step would be compiled again."""
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return around(*first, original, *args, **kwargs)
 
-    return wrapper if kit is None else kit.uncompiled(wrapper)
+    return adapter.uncompiled(wrapper)
 
 
-class Ears:
-    """A context in which a framework's backward passes and scalers are heard of, in any thread.
-
-    It is entered at every step, so it does by hand what ``patches.shared`` does at more cost.
-    """
-
-    def __init__(self, kit: Kit, owner: Any, backward: Any, scaler_steps: Sequence[str]) -> None:
-        self._kit, self._backward = kit, (owner, "backward", (backward,))
-        self._methods = {"scale": _scale, **dict.fromkeys(scaler_steps, _scaler_step)}
-        self._lock, self._users = threading.Lock(), 0
-        self._wanted: list[tuple[Any, str, tuple[Any, ...]]] = []
-        self._replaced: list[tuple[Any, str, Any, Any]] = []
-
-    def find_scalers(self) -> Ears:
-        """For each new guard, since a subclass may have been imported."""
-        self._wanted = [self._backward] + [
-            (cls, name, (around, self._kit.scaler_adapter))
-            for cls in patching.family(self._kit.scaler)
-            for name, around in self._methods.items()
-            if name in vars(cls)
-        ]
-        return self
-
-    def __enter__(self) -> None:
-        with self._lock:
-            self._users += 1
-            for owner, name, how in self._wanted if self._users == 1 else ():
-                original = getattr(owner, name)
-                wrapper = _wrapper(self._kit, original, *how)
-                self._replaced.append((owner, name, original, wrapper))
-                setattr(owner, name, wrapper)
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._users -= 1
-            while self._replaced and not self._users:
-                owner, name, original, wrapper = self._replaced.pop()
-                if getattr(owner, name) is wrapper:
-                    setattr(owner, name, original)
+def mute_in_replays(undo: Undo, adapter: TrainingAdapter, cls: type, name: str) -> None:
+    """Keeps a method of a class, and of those derived from it, from running in a replay."""
+    for each in patching.definers(cls, name):
+        hook(undo, adapter, each, name, _unless_replaying)
 
 
-def _scale(adapter: type[Scaler], scale: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
-    if (own := adapter(scaler)).is_on():
-        for listener in listeners():
-            listener.scaled(own, [*args, *kwargs.values()])
-    return scale(scaler, *args, **kwargs)
+def _unless_replaying(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return None if listeners.is_replaying() else function(*args, **kwargs)
 
 
-def _scaler_step(
-    adapter: type[Scaler], step: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
-) -> Any:
-    own = adapter(scaler)
-    listener = next((x for x in listeners() if any(o is optimizer for o in x.optimizers)), None)
-    if listener is None or listener.in_step or not own.is_on():
-        return step(scaler, optimizer, *args, **kwargs)
-    listener.reaches_step(optimizer)
-    if not listener.allows(optimizer, own):
-        return None
-    listener.in_step = True
-    try:
-        result = step(scaler, optimizer, *args, **kwargs)
-    finally:
-        listener.in_step = False
-    listener.stepped(optimizer)
+def backward(run: Callable[[], Any], roots: Sequence[Any], losses: Sequence[Any]) -> Any:
+    heard = listeners.current()
+    for listener in heard:
+        listener.before_backward(losses)
+    result = run()
+    for listener in heard:
+        listener.after_backward(roots)
     return result
 
 
-class _OfLossScalers:
-    def scaled(self, scaler: Any, loss: Any) -> None:
-        for listener in listeners():
-            listener.scaled(OwnScaler(scaler), [loss])
-
-    def unscaled(self, scaler: Any, gradients: Any, found_inf: Any) -> None:
-        for listener in listeners():
-            listener.unscaled(OwnScaler(scaler), gradients, found_inf)
+def before_update(optimizer: Any) -> None:
+    for listener in listeners.current():
+        listener.before_update(optimizer)
 
 
-loss_scaler.observers.append(_OfLossScalers())
+def after_update(optimizer: Any) -> None:
+    _local.updates += 1
+    for listener in listeners.current():
+        listener.after_update(optimizer)
+
+
+def _clear(clear: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _clear_of(owner, clear, owner, *args, **kwargs)
+
+
+def _clear_of(owner: Any, clear: Any, /, *args: Any, **kwargs: Any) -> Any:
+    for listener in listeners.current():
+        listener.cleared(owner)
+    return clear(*args, **kwargs)
+
+
+def _scale(adapter: TrainingAdapter, scale: Any, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if _local.in_scaler or not adapter.scaler_adapter(scaler).is_on():
+        return scale(scaler, *args, **kwargs)
+    for listener in listeners.current():
+        listener.scaled(scaler, [*args, *kwargs.values()])
+    try:
+        _local.in_scaler = True
+        return scale(scaler, *args, **kwargs)
+    finally:
+        _local.in_scaler = False
+
+
+def _scaler_step(
+    adapter: TrainingAdapter, step: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if _local.in_scaler or not adapter.scaler_adapter(scaler).is_on():
+        return step(scaler, optimizer, *args, **kwargs)
+    asked, updates, is_taken = _request(optimizer, has_closure=False), _local.updates, False
+    if not _allow(asked, optimizer, scaler):
+        return None
+    try:
+        _local.in_scaler = True
+        _enter_step(asked)
+        result = step(scaler, optimizer, *args, **kwargs)
+        is_taken = True
+    finally:
+        _local.in_scaler = False
+        _leave_step(asked, optimizer, is_taken)
+    if _local.updates == updates and step.__name__ == adapter.steps[0]:
+        for listener in listeners.current():
+            listener.update_skipped(optimizer, scaler)
+    return result
+
+
+def _request(optimizer: Any, *, has_closure: bool) -> list[Listener]:
+    """Those to ask. A step on a thread that has none belongs to the latest on any thread."""
+    own = [x for x in listeners.current() if any(o is optimizer for o in x.optimizers)]
+    if not own and not listeners.is_replaying() and (gate := _gates.get(id(optimizer))):
+        own = gate.listeners[-1:]
+    asked = [listener for listener in reversed(own) if not listener.in_step]
+    for listener in asked:
+        listener.step_requested(optimizer, has_closure=has_closure)
+    return asked
+
+
+def _allow(asked: list[Listener], optimizer: Any, scaler: Any) -> bool:
+    return all(listener.allows_step(optimizer, scaler) for listener in asked)
+
+
+def _enter_step(asked: list[Listener]) -> None:
+    for listener in asked:
+        listener.in_step = True
+
+
+def _leave_step(asked: list[Listener], optimizer: Any, is_taken: bool) -> None:
+    for listener in asked:
+        listener.in_step = False
+    for listener in asked if is_taken else ():
+        listener.step_taken(optimizer)
+
+
+class _Refused(BaseException):
+    """Leaves an optimizer's step from within its closure."""
+
+    def __init__(self, loss: Any) -> None:
+        self.loss = loss
 
 
 class Gate:
-    """Stands in for one optimizer's step, and asks a listener whether it may be taken."""
+    """Stands in for one optimizer's step, so that a listener can refuse it."""
 
-    def __init__(self, kit: Kit, optimizer: Any, listener: Callable[[], Listener | None]) -> None:
-        self._kit, self._optimizer, self._listener = kit, optimizer, listener
+    def __init__(self, adapter: TrainingAdapter, optimizer: Any) -> None:
+        self._adapter, self._optimizer = adapter, optimizer
+        self.listeners: list[Listener] = []
+        self._installed = patching.Shared(self._install)
         self._stand_ins: dict[str, tuple[Any, Any]] = {}
-        self._begin, self._end = kit.uncompiled(self._open), kit.uncompiled(self._close)
-        self._ask, self._is_announced = kit.uncompiled(self._ask_unannounced), False
-        self._backstop = kit.backstop(optimizer, self._allows_unannounced)
-        self._replaced: list[tuple[str, Any]] = []
+        self._begin, self._end = adapter.uncompiled(self._open), adapter.uncompiled(self._close)
+        self._ask, self._is_open = adapter.uncompiled(self._ask_for_stray_step), False
 
-    def __enter__(self) -> None:
-        own = vars(self._optimizer)
-        for name in self._kit.steps:
+    def hold(self, undo: Undo, listener: Listener) -> None:
+        patching.append(undo, self.listeners, listener)
+        self._installed(undo)
+
+    def _install(self, undo: Undo) -> None:
+        self._is_open = False
+        for name in self._adapter.steps:
             step = getattr(self._optimizer, name)
             if name not in self._stand_ins or self._stand_ins[name][0] != step:
                 self._stand_ins[name] = step, self._stand_in(step)
-            self._replaced.append((name, own.get(name)))
-            own[name] = self._stand_ins[name][1]
-        self._backstop.__enter__()
-
-    def __exit__(self, *_: object) -> None:
-        self._backstop.__exit__(None, None, None)
-        own = vars(self._optimizer)
-        while self._replaced:
-            name, before = self._replaced.pop()
-            if own.get(name) is self._stand_ins[name][1]:  # Or it has been replaced again.
-                own.pop(name) if before is None else own.update({name: before})
+            patching.replace(undo, self._optimizer, name, self._stand_ins[name][1])
+        self._adapter.hook_stray_steps(undo, self._optimizer, self._allows_stray_step)
 
     def _stand_in(self, step: Any) -> Any:
         def stand_in(*args: Any, **kwargs: Any) -> Any:
-            listener, stepped = None, False
+            asked: list[Listener] = []
+            is_taken = False
             try:
-                listener, args, kwargs = self._begin(args, kwargs)
+                asked, args, kwargs = self._begin(args, kwargs)
                 result = step(*args, **kwargs)
-                stepped = True
-            except Dropped as dropped:
-                result = dropped.loss
+                is_taken = True
+            except _Refused as refused:
+                result = refused.loss
             finally:
-                self._end(listener, stepped)
+                self._end(asked, is_taken)
             return result
 
         # The optimizer's own step is still compiled if the caller is.
-        wrapper = self._kit.uncompiled(stand_in, recursive=False)
+        wrapper = self._adapter.uncompiled(stand_in, recursive=False)
         functools.update_wrapper(wrapper, step)
         if hasattr(step, "__func__"):  # A scheduler that is made during the call unbinds it.
             vars(wrapper)["__func__"] = step.__func__
         return wrapper
 
-    def _open(self, args: Any, kwargs: Any) -> tuple[Listener | None, Any, Any]:
-        listener = self._listener()
-        if listener is None or listener.in_step:
-            return None, args, kwargs
-        listener.reaches_step(self._optimizer)
-        if callable(kwargs.get("closure")):
-            kwargs = {**kwargs, "closure": self._gated(listener, kwargs["closure"])}
-        elif args and callable(args[0]):
-            args = self._gated(listener, args[0]), *args[1:]
-        elif not listener.allows(self._optimizer, None):
-            raise Dropped(None)
-        listener.in_step = self._is_announced = True
-        return listener, args, kwargs
-
-    def _close(self, listener: Listener | None, stepped: bool) -> None:
-        if listener is not None:
-            listener.in_step = self._is_announced = False
-            if stepped:
-                listener.stepped(self._optimizer)
-
-    def _gated(self, listener: Listener, closure: Callable[[], Any]) -> Callable[[], Any]:
-        """Lightning and LBFGS run the forward and backward passes inside the step."""
+    def _open(self, args: Any, kwargs: Any) -> tuple[list[Listener], Any, Any]:
+        closure = kwargs.get("closure", args[0] if args else None)
+        asked = _request(self._optimizer, has_closure=callable(closure))
 
         def gated() -> Any:
+            """Lightning and LBFGS run the forward and backward passes inside the step."""
             loss = stack.run_closure(closure)
-            if not listener.allows(self._optimizer, None):
-                raise Dropped(loss)
+            if not _allow(asked, self._optimizer, None):
+                raise _Refused(loss)
             return loss
 
-        return gated
+        if not (asked and callable(closure)):
+            if not _allow(asked, self._optimizer, None):
+                raise _Refused(None)
+        elif "closure" in kwargs:
+            kwargs = {**kwargs, "closure": gated}
+        else:
+            args = gated, *args[1:]
+        _enter_step(asked)
+        self._is_open |= bool(asked)
+        return asked, args, kwargs
 
-    def _allows_unannounced(self) -> bool:
-        return self._is_announced or self._ask()
+    def _close(self, asked: list[Listener], is_taken: bool) -> None:
+        self._is_open &= not asked
+        _leave_step(asked, self._optimizer, is_taken)
 
-    def _ask_unannounced(self) -> bool:
-        listener = self._listener()
-        if listener is None or listener.in_step:
-            return True
-        listener.reaches_step(self._optimizer)
-        return listener.allows(self._optimizer, None)
+    def _allows_stray_step(self) -> bool:
+        return self._is_open or self._ask()
+
+    def _ask_for_stray_step(self) -> bool:
+        return _allow(_request(self._optimizer, has_closure=False), self._optimizer, None)

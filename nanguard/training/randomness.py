@@ -10,15 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from . import adapter as kits
+from ..base import framework_table
+from . import adapter as adapters
 
 _TWISTER_BYTES = 625 * 4
 _last_numpy: list[tuple[bytes, Any]] = [(b"", None)]
 
 
-def capture(own: kits.Kit | None) -> dict[str, Any]:
+def capture(own: adapters.TrainingAdapter | None) -> dict[str, Any]:
     """With no framework of its own, a step may use any."""
-    state = {kit.name: kit.random_state() for kit in ([own] if own else kits.awake())}
+    state = {each.name: each.random_state() for each in ([own] if own else adapters.awake())}
     state["python"] = random.getstate()
     if "numpy.random" in sys.modules:
         state["numpy"] = _numpy_state()
@@ -29,8 +30,8 @@ def restore(state: Mapping[str, Any]) -> None:
     random.setstate(state["python"])
     if "numpy" in state:
         np.random.set_state(state["numpy"])
-    for name in state.keys() & kits.NAMES:
-        kits.named(name).set_random_state(state[name])
+    for name in state.keys() & framework_table.having("training"):
+        adapters.named(name).set_random_state(state[name])
 
 
 def _numpy_state() -> Any:

@@ -1,71 +1,68 @@
-"""What a call started from, so that it can be run again or undone."""
+"""What a call started from, so that it can be run again."""
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import inspect
 import random
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from ..base.patching import Undo
 from ..tensors import frameworks, nest
-from . import adapter as kits
-from . import randomness
-from .model_state import Named, Slot, Subject
+from . import adapter as adapters
+from . import attributes, randomness
+from .adapter import TrainingAdapter
+from .values import Named
 
 LARGEST_COPIED = 1 << 20
 """Bytes. A larger argument may be a whole data set, and is copied only if calls change it."""
 
 
-class Buffers:
-    """A copy of a model's buffers."""
-
-    def __init__(self, subject: Subject) -> None:
-        self._kit, self._slots = subject.kit, subject.slots()
-        self.copies = [
-            Slot(s.module, s.key, self._kit.copy(s.tensor)) for s in self._slots if self._kit
-        ]
-
-    def restore(self) -> None:
-        for slot, saved in zip(self._slots, self.copies, strict=True):
-            if getattr(slot.module, slot.key, None) is not slot.tensor:
-                setattr(slot.module, slot.key, slot.tensor)
-            if self._kit:
-                self._kit.write(slot.tensor, saved.tensor)
-
-
 class Recording:
     def __init__(
         self,
-        subject: Subject,
+        adapter: TrainingAdapter | None,
         function: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: Mapping[str, Any],
         *,
+        toggled: Sequence[Any] = (),
+        owners: Sequence[Any] = (),
         copy_all: bool = False,
     ) -> None:
-        self.function, self._copy_all = function, copy_all
-        self._uncopied: list[tuple[kits.Kit, Any, int]] = []
+        """The call may freeze the ``toggled`` parameters, and set attributes of its ``owners``."""
+        self.function, self._adapter, self._copy_all = function, adapter, copy_all
+        self._uncopied: list[tuple[TrainingAdapter, Any, int]] = []
         self._takes_iterator = False
         self.given = args, dict(kwargs)
         self.args = tuple([nest.mapped(value, self._kept) for value in args])
         self.kwargs = {key: nest.mapped(value, self._kept) for key, value in kwargs.items()}
-        self.random = randomness.capture(subject.kit)
-        # Programs with several optimizers freeze one model while they train the other.
-        toggled = subject.parameters(subject.optimizers) if len(subject.optimizers) > 1 else []
-        self.modes = subject.kit.modes(toggled) if subject.kit else contextlib.nullcontext
+        self.random = randomness.capture(adapter)
+        self._enter_modes = adapter.modes(toggled) if adapter else None
+        self._attributes = [
+            (each, dict(vars(each)))
+            for each in owners
+            if isinstance(getattr(each, "__dict__", None), dict)
+        ]
 
-    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """A copy that the function may use up."""
+    def rewind(self, undo: Undo) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Brings back what the call found, and gives arguments that the function may use up."""
+        undo.add(randomness.restore, randomness.capture(self._adapter))
+        attributes.keep(undo, (owner for owner, _ in self._attributes))
+        for owner, values in self._attributes:
+            vars(owner).update(values)
+        if self._enter_modes is not None:
+            self._enter_modes(undo)
+        randomness.restore(self.random)
         args, kwargs = nest.mapped((self.args, self.kwargs), _copied)
         return args, kwargs
 
     def lost_an_argument(self) -> bool:
-        return any(kit.version(tensor) != version for kit, tensor, version in self._uncopied)
+        return any(own.version(tensor) != version for own, tensor, version in self._uncopied)
 
     def obstacle(self) -> str:
         """Why the call cannot be run again, if it cannot."""
@@ -76,7 +73,8 @@ class Recording:
         return "it donated an argument's memory" if self.is_donated() else ""
 
     def is_donated(self) -> bool:
-        return any(getattr(each, "is_deleted", bool)() for each in self.tensors().values())
+        pairs = ((frameworks.adapter_for(type(each)), each) for each in self.tensors().values())
+        return any(adapter and adapter.is_donated(tensor) for adapter, tensor in pairs)
 
     def named(self) -> Named:
         """The arguments, by the names of the function's parameters."""
@@ -86,24 +84,21 @@ class Recording:
         """As ``named``, but the very objects that were given."""
         return self._by_name(*self.given)
 
+    def tensors(self) -> Named:
+        leaves = nest.plain_leaves(self.named())
+        return {name: value for name, value in leaves if frameworks.is_tensor(value)}
+
     def _by_name(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Named:
         try:
             return dict(inspect.signature(self.function).bind(*args, **kwargs).arguments)
         except (TypeError, ValueError):
             return {"args": args, **kwargs}
 
-    def tensors(self) -> Named:
-        return {
-            name: value
-            for name, value in nest.plain_leaves(self.named())
-            if frameworks.is_tensor(value)
-        }
-
     def _kept(self, value: Any) -> Any:
-        kit = kits.of_class(type(value))
-        if kit is not None and isinstance(value, kit.tensor):
-            if not self._copy_all and kit.nbytes(value) > LARGEST_COPIED:
-                self._uncopied.append((kit, value, kit.version(value)))
+        adapter = adapters.of_class(type(value))
+        if adapter is not None and isinstance(value, adapter.tensor):
+            if not self._copy_all and adapter.nbytes(value) > LARGEST_COPIED:
+                self._uncopied.append((adapter, value, adapter.version(value)))
                 return value
         elif isinstance(value, np.ndarray):  # It keeps no count of writes, so more is copied.
             if value.nbytes > 16 * LARGEST_COPIED:
@@ -114,19 +109,16 @@ class Recording:
 
 
 def _copied(value: Any) -> Any:
-    kit = kits.of_class(type(value))
-    if kit is not None and isinstance(value, kit.tensor):
-        is_weight = type(value).__name__ in ("Parameter", "EagerParamBase")
-        return value if is_weight else kit.copy(value)
+    adapter = adapters.of_class(type(value))
+    if adapter is not None and isinstance(value, adapter.tensor):
+        return value if isinstance(value, adapter.parameter) else adapter.copy(value)
     if isinstance(value, np.ndarray):
         return value.copy("K")
     return copy.deepcopy(value) if isinstance(value, _generators()) else value
 
 
 def _generators() -> tuple[type, ...]:
-    found: list[type] = [random.Random]
+    found = [random.Random, *(cls for each in adapters.awake() for cls in each.generators)]
     if "numpy.random" in sys.modules:
         found += [np.random.Generator, np.random.RandomState]
-    if torch := sys.modules.get("torch"):
-        found.append(torch.Generator)
     return tuple(found)

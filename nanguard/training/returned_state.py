@@ -1,9 +1,9 @@
-"""What skipping means for a step that returns its new state, as JAX and NumPy steps do."""
+"""The state of a step that is given its old state and returns the new, as in JAX and NumPy."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,21 +12,56 @@ from ..checks import all_finite, scan
 from ..tensors import nest
 from ..tensors.adapter import Role
 from ..tensors.nest import Leaf
+from .constants import StateConstants
 from .recording import Recording
+from .state import CannotRestore, Damage, Rerun, TrainState
+from .values import Named
 
 
-class CannotSkip(Exception):
-    """Its text is the reason."""
+class Snapshot(NamedTuple):
+    recording: Recording
+    previous: Any
+    """What the call before returned."""
 
 
-def old_state(result: Any, previous: Any, recording: Recording) -> tuple[Any, bool]:
+class ReturnedState(TrainState[Snapshot]):
+    """Each guarded function has its own."""
+
+    def __init__(self) -> None:
+        self._last_result: Any = None
+        self._constants = StateConstants()
+
+    def snapshot(self, recording: Recording | None) -> Snapshot:
+        assert recording is not None
+        self._constants.begin(recording)
+        return Snapshot(recording, self._last_result)
+
+    def restore(self, snapshot: Snapshot, result: Any = None) -> tuple[Any, bool]:
+        return _old_state(result, snapshot.previous, snapshot.recording)
+
+    def damage(self, snapshot: Snapshot) -> Damage:
+        name = _damaged_in_place(snapshot.recording)
+        return Damage([name], None, "it may have changed an object") if name else Damage()
+
+    def returned(self, result: Any) -> None:
+        self._last_result = result
+
+    def is_constant(self, argument: str) -> bool:
+        return argument in self._constants.arguments
+
+    def new_bad_results(self, result: Any, snapshot: Snapshot, rerun: Rerun) -> Named:
+        bad = self.bad_results(result, self._constants.results)
+        return self._constants.removed_from(bad, result, snapshot.recording, rerun)
+
+
+def _old_state(result: Any, previous: Any, recording: Recording) -> tuple[Any, bool]:
     """The result with the old state in place of the new, and whether any state was found.
 
     ``previous`` is what the call before returned. The parts of it that came back as arguments are
     the state. At a first call, there are only the shapes to go by.
     """
     if recording.is_donated():
-        raise CannotSkip("the state before it was donated")
+        raise CannotRestore("the state before it was donated")
     given, kept = _leaves(recording.given), _leaves((recording.args, recording.kwargs))
     # An attribute that only one of them has is a cache, which the step filled.
     shared = {leaf.name for leaf in given} & {leaf.name for leaf in kept}
@@ -35,7 +70,7 @@ def old_state(result: Any, previous: Any, recording: Recording) -> tuple[Any, bo
         for side in (given, kept)
     )
     if len(given) != len(kept):
-        raise CannotSkip("it changed its arguments in place")
+        raise CannotRestore("it changed its arguments in place")
     is_state = _put_back(given, kept)
     leaves, rebuild = nest.flatten([result])
     places = {id(leaf.value): place for place, leaf in enumerate(given)}
@@ -44,17 +79,17 @@ def old_state(result: Any, previous: Any, recording: Recording) -> tuple[Any, bo
     old = old or _by_shape(leaves, [*recording.args, *recording.kwargs.values()])
     originals = [x for x in old.values() if id(x) in places and isinstance(x, np.ndarray)]
     if recording.lost_an_argument() or not all_finite(originals):
-        raise CannotSkip("it changed an argument in place that is too large to have been copied")
+        raise CannotRestore("it changed an argument in place that is too large to have been copied")
     # A random key goes on, or a fault that depends on chance would come again for ever.
     old = {name: value for name, value in old.items() if not _is_key(value)}
     try:
         (restored,) = rebuild(old.get(leaf.name, leaf.value) for leaf in leaves)
     except ValueError as error:
-        raise CannotSkip(f"its state cannot be put together again: {error}") from error
+        raise CannotRestore(f"its state cannot be put together again: {error}") from error
     return restored, is_state or bool(old)
 
 
-def damaged_in_place(recording: Recording) -> str | None:
+def _damaged_in_place(recording: Recording) -> str | None:
     """The name of a bad value inside an argument that is an object, of which there is no copy."""
     objects = {n: x for n, x in nest.plain_leaves(recording.named()) if not hasattr(x, "shape")}
     inside = nest.walk(objects, enter_iterators=False)
@@ -104,7 +139,7 @@ def _by_shape(leaves: Sequence[Leaf], arguments: Sequence[Any]) -> dict[str, Any
             start += len(run) if fits else 1
         if matches and len(matches) != len(candidates):
             name = nest.join("result", matches[0][0].name.partition(".")[2])
-            raise CannotSkip(
+            raise CannotRestore(
                 f"it is not clear whether {quoted(name)} replaces an argument, or which"
             )
         for run, own in zip(matches, candidates, strict=False):

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+from ..base.patching import Undo
 from ..base.private import Unsupported, warn_once
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -30,7 +31,7 @@ def or_else(fallback: Callable[..., Any]) -> Callable[[F], F]:
     return decorate
 
 
-class Scaler(ABC):
+class ScalerAdapter(ABC):
     def __init__(self, scaler: Any) -> None:
         self.scaler = scaler
 
@@ -70,17 +71,12 @@ class Scaler(ABC):
     def abandon_step(self) -> None:
         self.start_afresh()
 
-    @contextlib.contextmanager
-    def set_aside(self) -> Iterator[None]:
-        saved = dict(vars(self.scaler))
+    def set_aside(self, undo: Undo) -> None:
+        undo.add(vars(self.scaler).update, dict(vars(self.scaler)))
         self.start_afresh()
-        try:
-            yield
-        finally:
-            vars(self.scaler).update(saved)
 
 
-class OwnScaler(Scaler):
+class LossScalerAdapter(ScalerAdapter):
     """``nanguard.LossScaler``, which leaves it to the program to skip a step."""
 
     def is_on(self) -> bool:

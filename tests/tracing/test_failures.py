@@ -1,6 +1,6 @@
 """A failure of the tracer's own neither breaks the program nor passes for clean."""
 
-import os
+import re
 import signal
 import sys
 import warnings
@@ -14,8 +14,7 @@ import torch
 from jax.sharding import PartitionSpec
 
 import nanguard as ng
-from nanguard import tracing
-from nanguard.tracing.blame import rules as blame
+from nanguard.tracing import blame
 from support import run_cli
 
 INCOMPLETE = "the trace is incomplete, and may have missed a bad value"
@@ -124,18 +123,21 @@ ENTRIES = {
     *("_is_inner_step", "_will_skip", "frames", "<genexpr>", "<listcomp>", "written", "_errstate"),
     *("_is_top_level",),
 }
+OF_THE_TRACER = re.compile(
+    r"nanguard/(tracing/|base/stack|frameworks/\w+/(tracer|calls|modes|sites|replay|operands|wrap))"
+)
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # In finalizers.
 @pytest.mark.parametrize("value", [4.0, -1.0])
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_wherever_the_tracer_fails_the_program_gets_its_results(program, value):
-    home, seen = os.path.dirname(tracing.__file__), {}
+    seen = {}
 
     def run(fails):
         def profile(frame, event, _):
             code = frame.f_code
-            if event == "call" and code.co_filename.startswith(home):
+            if event == "call" and OF_THE_TRACER.search(code.co_filename):
                 seen[code] = None
                 if code is fails:
                     broken()

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import nanguard as ng
-from nanguard.base import stack as places
+from nanguard.tracing import names
 from support import NAN, run_cli
 from support.programs import remedied
 
@@ -117,8 +117,8 @@ def test_a_numbered_layer_and_a_bad_input_are_called_what_they_are():
 
 
 def test_a_module_with_no_path_is_searched_for_once(monkeypatch, tmp_path):
-    searches, search = [], places.module_paths
-    monkeypatch.setattr(places, "module_paths", lambda *a: searches.append(a) or search(*a))
+    searches, search = [], names.paths_around
+    monkeypatch.setattr(names, "paths_around", lambda *a: searches.append(a) or search(*a))
     stray, x = nn.Tanh(), torch.ones(2)
     with ng.trace(nn.Linear(2, 2), log=tmp_path / "log.jsonl"):
         for _ in range(5):

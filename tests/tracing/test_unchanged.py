@@ -13,7 +13,7 @@ from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.flop_counter import FlopCounterMode
 
 import nanguard as ng
-from nanguard.base import patching as patches
+from nanguard.tracing import tracer
 from support import NAN
 
 pytestmark = pytest.mark.filterwarnings(
@@ -158,7 +158,7 @@ def test_the_backward_of_cond_needs_none_of_the_callers_python_state(monkeypatch
 
     def program(x, w):
         y = cond(x, w)
-        y.register_hook(lambda _: monkeypatch.setattr(patches.local, "sessions", []))
+        y.register_hook(lambda _: monkeypatch.setattr(tracer.local, "sessions", []))
         return y
 
     with ng.trace():

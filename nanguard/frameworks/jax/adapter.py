@@ -87,6 +87,12 @@ class JaxAdapter(Adapter):
         is_concrete = hasattr(cls, "unsafe_buffer_pointer") and not issubclass(cls, jax.core.Tracer)
         return Reader(_plain) if is_concrete else None
 
+    def is_donated(self, tensor: Any) -> bool:
+        return not isinstance(tensor, jax.core.Tracer) and bool(tensor.is_deleted())
+
+    def from_numpy(self, values: Any, device: str, requires_grad: bool) -> Any:
+        return jnp.asarray(values)
+
     def tracing(self, tensor: Any) -> Tracing | None:
         return _TRACING if isinstance(tensor, jax.core.Tracer) else None
 

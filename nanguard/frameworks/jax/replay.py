@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +14,6 @@ from ...tracing import opnames
 from . import compat, sites
 from .compat import Literal
 from .sites import Scope
-
-if TYPE_CHECKING:
-    from .tracer import JaxTracer
 
 Values = Sequence[Any]
 Replay = Callable[[Scope], Values]
@@ -33,8 +30,20 @@ _CALLS = (
 _PRINTS = ("debug_callback", "debug_print")
 
 
+class Stepper(Protocol):
+    """The tracer, which runs each primitive."""
+
+    always_replays: bool
+
+    def any_bad(self, values: Values) -> bool: ...
+
+    def apply(self, primitive: Any, run: Any, args: Values, params: Any, scope: Any) -> Values: ...
+
+    def step(self, name: str, run: Any, args: Values, scope: Scope) -> Any: ...
+
+
 def replay_of(
-    tracer: JaxTracer, primitive: Any, args: Values, params: dict[str, Any]
+    tracer: Stepper, primitive: Any, args: Values, params: dict[str, Any]
 ) -> Replay | None:
     """How to run a primitive that holds jaxprs in steps, if that can be done."""
     if primitive.name not in (*_CALLS, "cond", "while", "scan"):
@@ -73,7 +82,7 @@ def _is_repeatable(jaxpr: Any) -> bool:
     return all("Debug" in type(effect).__name__ for effect in jaxpr.effects)
 
 
-def _evaluate(tracer: JaxTracer, closed: Any, args: Values, outer: Scope) -> Values:
+def _evaluate(tracer: Stepper, closed: Any, args: Values, outer: Scope) -> Values:
     require(Literal)
     jaxpr = getattr(closed, "jaxpr", closed)
     values = dict(zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True))
@@ -107,7 +116,7 @@ def _evaluate(tracer: JaxTracer, closed: Any, args: Values, outer: Scope) -> Val
     return read(jaxpr.outvars)
 
 
-def _body(tracer: JaxTracer, closed: Any, scope: Scope) -> Callable[[Values], Values]:
+def _body(tracer: Stepper, closed: Any, scope: Scope) -> Callable[[Values], Values]:
     """One turn of a loop. It runs compiled, and is gone through in steps only if that goes bad."""
     if closed.jaxpr.effects or tracer.always_replays or _has_decider(closed.jaxpr):
         return lambda args: _evaluate(tracer, closed, args, scope)
@@ -120,7 +129,7 @@ def _body(tracer: JaxTracer, closed: Any, scope: Scope) -> Callable[[Values], Va
     return turn
 
 
-def _while(tracer: JaxTracer, args: Values, params: dict[str, Any], scope: Scope) -> Values:
+def _while(tracer: Stepper, args: Values, params: dict[str, Any], scope: Scope) -> Values:
     first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
     goes_on, turn = (_body(tracer, params[name], scope) for name in ("cond_jaxpr", "body_jaxpr"))
     carried = args[second:]
@@ -139,7 +148,7 @@ def _select(going: Any, new: Any, old: Any) -> Any:
     return jnp.where(going.reshape(going.shape + (1,) * (jnp.ndim(new) - going.ndim)), new, old)
 
 
-def _scan(tracer: JaxTracer, args: Values, params: dict[str, Any], scope: Scope) -> Values:
+def _scan(tracer: Stepper, args: Values, params: dict[str, Any], scope: Scope) -> Values:
     fixed, kept = compat.scan_counts(params, args)
     turn, order = _body(tracer, params["jaxpr"], scope), -1 if params["reverse"] else 1
     carried, rows = args[fixed : fixed + kept], []

@@ -6,32 +6,29 @@ Only a call with a bad result is run again in steps.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...base import patching
-from ...base import stack as places
+from ...base import stack
+from ...base.patching import Shared, Undo
 from ...base.private import require
 from ...devices.protocol import Buffer
 from ...tensors import nest
 from ...tracing import opnames
-from ...tracing.blame.ledger import Mark, kinds_of
-from ...tracing.blame.rules import Loose, outline
-from ...tracing.causes import rules
-from ...tracing.operands import Kinds, Operand, Storage
+from ...tracing.context import Context
+from ...tracing.operands import Operand, Storage
 from ...tracing.ops import Op
-from ...tracing.session import Session, Tracer
-from ...tracing.training import is_bad
-from . import compat, sites
-from . import replay as jax_replay
+from ...tracing.recorder import Recorder
+from ...tracing.tracer import Tracer, wrap
+from ...training.values import is_bad
+from . import compat, replay, sites
 from .sites import Scope
 
 _ENTRIES = ("convert_element_type", "stage", "device_put", "copy")
@@ -40,26 +37,17 @@ _READS = ("get", "swap", "freeze")
 
 
 class JaxTracer(Tracer):
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
+    def __init__(self, context: Context, recorder: Recorder) -> None:
+        super().__init__(context, recorder)
         self._calls = sites.Calls()
-        self.always_replays = session.wants_every_op or session.options.stop_at_first
+        self.always_replays = context.wants_every_op or context.options.stop_at_first
 
-    @contextlib.contextmanager
-    def running(self, *, first: bool) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            self.start(stack, self._at_the_bottom(first))
-            yield
-
-    @contextlib.contextmanager
-    def _at_the_bottom(self, first: bool) -> Iterator[None]:
+    def start(self, undo: Undo, *, first: bool) -> None:
         require(compat.EvalTrace, compat.eval_trace, compat.current_source)
-        with contextlib.ExitStack() as stack:
-            if first:  # Another thread may outlive the trace.
-                stack.enter_context(_hooks())
-            if isinstance(compat.find_top_trace(()), compat.EvalTrace):  # Not in a transformation.
-                stack.enter_context(compat.set_current_trace(_Trace(self)))
-            yield
+        if first:
+            _hooks(undo)
+        if isinstance(compat.find_top_trace(()), compat.EvalTrace):  # Not in a transformation.
+            undo.enter(compat.set_current_trace(_Trace(self)))
 
     def operand(self, tensor: Any) -> Operand | None:
         if not isinstance(tensor, jax.Array):
@@ -72,7 +60,7 @@ class JaxTracer(Tracer):
         return Operand(view, Storage(id(tensor), getattr(view, "address", 0), size, tensor))
 
     def looking(self, name: str) -> Op:
-        return Op(self.session, name, lambda: (places.here(name), "forward"))
+        return Op(name, lambda: (stack.here(name), "forward"))
 
     def any_bad(self, values: Sequence[Any]) -> bool:
         return any(_is_float(value) and is_bad(value) for value in values)
@@ -88,20 +76,20 @@ class JaxTracer(Tracer):
         def compiled(*values: Any) -> Any:
             return compat.eval_trace.process_primitive(primitive, values, params)
 
-        with self.session.containing(name):
+        with self.context.containing(name):
             self._calls.note(name, source)
             self._before(primitive, args, scope)
         result = compiled(*args)
         results = result if primitive.multiple_results else [result]
         try:
-            if (replay := jax_replay.replay_of(self, primitive, args, params)) is None:
+            if (in_steps := replay.replay_of(self, primitive, args, params)) is None:
                 self._after(primitive.name, compiled, args, params, results, scope, outermost=True)
             else:
                 self._note_epsilon(args, results)
-                if self.always_replays or self.any_bad(results) or jax_replay.decides(params):
+                if self.always_replays or self.any_bad(results) or replay.decides(params):
                     with jax.transfer_guard("allow"):
                         op = self._op(name, None, args, scope)
-                        self._take_over(results, replay(scope()), op)
+                        self._take_over(results, in_steps(scope()), op)
         except Exception as error:
             self.failed(name, error, results)
         return result
@@ -109,7 +97,7 @@ class JaxTracer(Tracer):
     def saw_opaque(self, name: str, args: Sequence[Any], results: Sequence[Any]) -> None:
         """Hears of a call that JAX runs by a route of its own, and not as a primitive."""
         try:
-            if self.session.wants_every_op or self.any_bad(results):
+            if self.context.wants_every_op or self.any_bad(results):
                 source = compat.current_source()
                 op = self._op(name, None, args, lambda: self._calls.scope(name, name, source))
                 op.is_opaque = True
@@ -133,10 +121,8 @@ class JaxTracer(Tracer):
         return results
 
     def _before(self, primitive: Any, args: Sequence[Any], scope: Callable[[], Scope]) -> None:
-        session, name = self.session, primitive.name
-        if jax_replay.is_decider(primitive) and is_bad(args[0]):
-            op, what = self._op(name, None, args, scope), f"decided the result of {name}"
-            session.report(session.assess_operand(op.inputs[0], op, "input", what, Kinds.NAN))
+        if replay.is_decider(primitive) and is_bad(args[0]):
+            self.recorder.deciding(self._op(primitive.name, None, args, scope))
 
     def _after(
         self,
@@ -150,27 +136,29 @@ class JaxTracer(Tracer):
         outermost: bool,
     ) -> None:
         self._note_epsilon(args, results)
-        if not (self.session.wants_every_op or self.any_bad(results)):
+        if not (self.context.wants_every_op or self.any_bad(results)):
             return
-        holds_effects = jax_replay.holds_effects(params)
+        holds_effects = replay.holds_effects(params)
         op = self._op(name, None if holds_effects or "callback" in name else run, args, scope)
         op.is_opaque = holds_effects or name in _OPAQUE
         op.enters = op.untracked = name in _READS  # What a reference holds has lost its marks.
         is_entry = outermost and name in _ENTRIES
         if is_entry and isinstance(_host(args[0]), np.ndarray) and np.ndim(args[0]) > 0:
             locate = lambda: (scope().site._replace(op="input"), "input")  # noqa: E731
-            op = Op(self.session, "input", locate, enters=True)
+            op = Op("input", locate, enters=True)
         elif "y" in params and name == "integer_pow":
             op.read_inputs = lambda: [*self._operands(args), Operand.of_number(params["y"])]
             op.probe = None
         self._tell(op, results, outermost=outermost)
 
     def _tell(self, op: Op, results: Sequence[Any], *, outermost: bool) -> None:
+        """JAX does not tell when a result is made into a float or a NumPy array, so any may be."""
         outputs = self._outputs(results)
         with jax.transfer_guard("allow"):
-            found = self.session.saw(op, outputs)
-        for output, marks in zip(outputs, found, strict=True):
-            self._let_loose(output, marks if outermost else [])
+            if outermost:
+                self.recorder.saw_escaping(op, outputs, masks=False)
+            else:
+                self.recorder.saw(op, outputs)
 
     def step(self, name: str, run: Callable[..., Any], args: Sequence[Any], scope: Scope) -> Any:
         """Moves values on a loop's behalf."""
@@ -178,27 +166,13 @@ class JaxTracer(Tracer):
         if self.any_bad([result]):
             op = self._op(name, run, args, lambda: scope)
             (output,) = self._outputs([result])
-            self.session.blame.ledger.write(output, self.session.blame.follow(op, output, 0))
+            self.recorder.moved(op, output)
         return result
 
-    def _let_loose(self, output: Operand, marks: Sequence[Mark]) -> None:
-        """JAX does not tell when a result is made into a float or a NumPy array, so any may be."""
-        loose = (Loose(m.trail, m.kinds, outline(output)) for m in marks if not m.trail.intended)
-        self.session.blame.loose.extend(loose)
-
     def _take_over(self, results: Sequence[Any], replayed: Sequence[Any], op: Op) -> None:
-        """The real results get the marks of their twins."""
-        blame = self.session.blame
         for result, twin in zip(results, replayed, strict=True):
-            if not self.any_bad([result]) or (output := self.operand(result)) is None:
-                continue
-            marks = blame.marks_of(self._operands([twin])[0], op)
-            if unexplained := output.kinds & ~kinds_of(marks):
-                marks.append(
-                    Mark(blame.trail(op, output, unexplained, rules.ONLY_COMPILED), unexplained)
-                )
-            blame.ledger.write(output, marks)
-            self._let_loose(output, marks)
+            if self.any_bad([result]) and (output := self.operand(result)) is not None:
+                self.recorder.compiled(op, output, self._operands([twin])[0])
 
     def _op(
         self,
@@ -213,14 +187,12 @@ class JaxTracer(Tracer):
             result = run(*copies) if run else None
             return self._outputs(result if isinstance(result, (list, tuple)) else [result])
 
-        def locate() -> tuple[places.Site, str]:
+        def locate() -> tuple[stack.Site, str]:
             found = scope()
             return found.site, found.phase
 
         pointwise = opnames.is_pointwise(name)
-        return Op(
-            self.session, name, locate, lambda: self._operands(args), run and again, pointwise
-        )
+        return Op(name, locate, lambda: self._operands(args), run and again, pointwise)
 
     def _operands(self, values: Sequence[Any]) -> list[Operand]:
         found = []
@@ -239,7 +211,7 @@ class JaxTracer(Tracer):
         if len(results) == 1 and getattr(results[0], "dtype", None) == np.float16:
             for number in args:
                 if isinstance(number, float):
-                    self.session.saw_number(float(number))
+                    self.recorder.saw_number(float(number))
 
 
 class _Trace(compat.EvalTrace if isinstance(compat.EvalTrace, type) else object):  # type: ignore[misc]
@@ -249,14 +221,14 @@ class _Trace(compat.EvalTrace if isinstance(compat.EvalTrace, type) else object)
 
     def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
         with compat.set_current_trace(compat.eval_trace):
-            if not self._tracer.session.is_on:
+            if not self._tracer.context.is_on:
                 return compat.eval_trace.process_primitive(primitive, args, params)
             return self._tracer.run(primitive, args, params)
 
     def process_shard_map(self, primitive: Any, fun: Any, args: Any, /, **params: Any) -> Any:
         with compat.set_current_trace(compat.eval_trace):
             results = compat.eval_trace.process_shard_map(primitive, fun, args, **params)
-            if self._tracer.session.is_on:
+            if self._tracer.context.is_on:
                 self._tracer.saw_opaque(primitive.name, list(args), list(results))
         return results
 
@@ -280,18 +252,18 @@ def _trace_state(_: JaxTracer, initialise: Any, state: Any, reference: Any) -> N
 
 def _is_top_level(_: JaxTracer, ask: Any, context: Any) -> Any:
     """``set_mesh`` and others refuse to run in a transformation, which they take us for."""
-    files = (frame.f_code.co_filename for frame in itertools.islice(places.frames(), 5))
+    files = (frame.f_code.co_filename for frame in itertools.islice(stack.frames(), 5))
     if isinstance(compat.find_top_trace(()), _Trace) and any(map(compat.needs_top_level, files)):
         with compat.set_current_trace(compat.eval_trace):
             return ask(context)
     return ask(context)
 
 
-@patching.shared
-def _hooks(undo: contextlib.ExitStack) -> None:
+@Shared
+def _hooks(undo: Undo) -> None:
     if compat.TracingContext is not None:
-        patching.wrap(undo, compat.TracingContext, "is_top_level", "jax", _is_top_level)
-    patching.wrap(undo, type(compat.trace_state()), "__init__", "jax", _trace_state)
+        wrap(undo, compat.TracingContext, "is_top_level", "jax", _is_top_level)
+    wrap(undo, type(compat.trace_state()), "__init__", "jax", _trace_state)
 
 
 def _has_values(value: Any) -> bool:

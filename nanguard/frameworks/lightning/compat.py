@@ -23,8 +23,6 @@ defaults_of = METRICS.attribute(
 )
 NOT_STATE = frozenset(("_defaults", "_cache", "_computed", "_forward_cache"))
 """A metric's starting values, and its results, which are NaN by design for a class never seen."""
-TOGGLED = "_param_requires_grad_state"
-"""Where a module remembers what ``toggle_optimizer`` froze."""
 
 
 def step_counters(optimizer: Any) -> list[str]:

@@ -2,38 +2,34 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
 import numpy as np
 
-from ...base import patching, stack
+from ...base import stack
+from ...base.patching import Shared, Undo
 from ...tensors import nest
 from ...tracing import opnames
-from ...tracing.blame.rules import Loose, outline
-from ...tracing.causes import rules
-from ...tracing.operands import Kinds, Operand
+from ...tracing.operands import Operand
 from ...tracing.ops import Op
-from ...tracing.session import Tracer
+from ...tracing.tracer import Tracer, wrap
 from . import wraparound
 from .operands import Call, running_call
 
 _MESSAGE = re.compile(r"(divide|over|invalid).* encountered in (?:scalar )?(.*)")
 _CATEGORIES = ("divide", "over", "invalid")
-_CAN_TURN = ("add", "sub", "mul", "div", "sum", "matmul")
 
 
 class NumpyTracer(Tracer):
-    @contextlib.contextmanager
-    def running(self, *, first: bool) -> Iterator[None]:
-        hooks = _hooks() if first else contextlib.nullcontext()  # A thread may outlive the trace.
-        with hooks, np.errstate(**_rerouted(self, {**np.geterr()})):
-            yield
+    def start(self, undo: Undo, *, first: bool) -> None:
+        if first:
+            _hooks(undo)
+        undo.enter(np.errstate(**_rerouted(self, {**np.geterr()})))
 
     def operand(self, tensor: Any) -> Operand | None:
         """Also of numbers and foreign arrays: this tracer is asked last."""
@@ -45,7 +41,7 @@ class NumpyTracer(Tracer):
         return operand
 
     def looking(self, name: str) -> Op:
-        return Op(self.session, name, lambda: (stack.here(name), "forward"), untracked=True)
+        return Op(name, lambda: (stack.here(name), "forward"), untracked=True)
 
     def hear(self, category: str, ufunc: str, frame: FrameType) -> None:
         name = ufunc
@@ -55,15 +51,15 @@ class NumpyTracer(Tracer):
             _package(frame).startswith("nanguard")
             and stack.owner_of(frame.f_code.co_filename) is not stack.Owner.USER
         )
-        if is_ours or not self.session.is_on:
+        if is_ours or not self.context.is_on:
             return
         site = stack.here(name, None, frame)
-        op = Op(self.session, name, lambda: (site, "forward"), untracked=True)
+        op = Op(name, lambda: (site, "forward"), untracked=True)
         op.find_wraparound = lambda: wraparound.behind(frame)
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
             call = running_call(frame)
             if call is None or not self._follow(op, call, is_ufunc=name == ufunc):
-                self._guess(op, category)
+                self.recorder.saw_signal(op, category)
 
     def _follow(self, op: Op, call: Call, *, is_ufunc: bool) -> bool:
         """Runs the call again, for its result."""
@@ -90,21 +86,8 @@ class NumpyTracer(Tracer):
         op.read_inputs = lambda: [*filter(None, (self.operand(arguments[n]) for n in operands))]
         op.probe = again
         op.pointwise = is_ufunc and opnames.canonical(op.kernel) not in ("sum", "matmul")
-        for trail, kinds, _ in self.session.saw(op, [output])[0]:
-            self.session.blame.loose.append(Loose(trail, kinds, outline(output)))
+        self.recorder.saw_escaping(op, [output])
         return True
-
-    def _guess(self, op: Op, category: str) -> None:
-        session, kernel = self.session, opnames.canonical(op.kernel)
-        kinds = Kinds.NAN if category == "invalid" else Kinds.INF
-        trail = own = session.blame.trail(op, None, kinds, rules.from_exception(category, kernel))
-        infinite = [
-            e.trail for e in session.blame.loose if e.kinds & Kinds.INF and not e.trail.intended
-        ]
-        if kinds is Kinds.NAN and kernel in _CAN_TURN and infinite:
-            trail = session.blame.turned(infinite[-1], op, None).rivalled_by([own])
-        session.blame.loose.append(Loose(trail, kinds, None))
-        session.saw_unseen(op, own)
 
 
 class _Log:
@@ -115,7 +98,7 @@ class _Log:
 
     def write(self, message: str) -> None:
         if match := _MESSAGE.search(message):
-            with self.tracer.session.containing(match[2]):
+            with self.tracer.context.containing(match[2]):
                 self.tracer.hear(match[1], match[2], sys._getframe(1))
             if match[1] not in self.quiet:
                 warnings.warn(match[0], RuntimeWarning, stacklevel=2)
@@ -159,10 +142,10 @@ def _seterr(tracer: NumpyTracer, seterr: Any, *args: Any, **settings: Any) -> An
     return before
 
 
-@patching.shared
-def _hooks(undo: contextlib.ExitStack) -> None:
-    patching.wrap(undo, np.errstate, "__init__", "numpy", _errstate)
-    patching.wrap(undo, np, "seterr", "numpy", _seterr)
+@Shared
+def _hooks(undo: Undo) -> None:
+    wrap(undo, np.errstate, "__init__", "numpy", _errstate)
+    wrap(undo, np, "seterr", "numpy", _seterr)
 
 
 def _package(frame: FrameType) -> str:

@@ -136,6 +136,12 @@ class PaddleAdapter(Adapter):
         # A gradient is also a leaf whose stop_gradient is false, so only the class can tell.
         return isinstance(tensor, compat.Parameter)
 
+    def from_numpy(self, values: Any, device: str, requires_grad: bool) -> Any:
+        if values.dtype.name == "bfloat16":  # Paddle takes uint16 to mean that.
+            values = values.view(np.uint16)
+        place = paddle.CPUPlace() if device == "cpu" else None
+        return paddle.to_tensor(values, place=place, stop_gradient=not requires_grad)
+
     def is_sparse(self, tensor: Any) -> bool:
         return bool(tensor.is_selected_rows() or tensor.is_sparse())
 

@@ -13,19 +13,20 @@ from typing import Any
 
 import paddle
 
-from ...base import patching
-from ...base import stack as places
+from ...base import patching, stack
+from ...base.patching import Undo
 from ...base.private import require
 from ...base.stack import Site
 from ...devices.protocol import Buffer
 from ...report import NonFiniteError
 from ...tensors import nest
 from ...tracing import opnames
-from ...tracing.causes import rules
-from ...tracing.operands import Kinds, Operand, Storage
+from ...tracing.context import Context
+from ...tracing.operands import Operand, Storage
 from ...tracing.ops import Op
-from ...tracing.session import Session, Tracer
-from ...tracing.training import is_bad
+from ...tracing.recorder import Recorder
+from ...tracing.tracer import Tracer, wrap, wrapped
+from ...training.values import is_bad
 from . import compat, hooks
 
 _LAYER_CALL = paddle.nn.Layer.__call__.__code__
@@ -54,21 +55,19 @@ _RANDOM = re.compile(
 
 
 class PaddleTracer(Tracer):
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
-        self.leaves: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        """The tensors whose gradients the ops since the last backward pass will give."""
-        self.phase, self.bad_before_backward = "forward", 0
+    def __init__(self, context: Context, recorder: Recorder) -> None:
+        super().__init__(context, recorder)
+        self._leaves: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        """The tensors that ops have used, and that backward passes give gradients to."""
         self._any_bad_gradient = self.busy = False
         """Our own use of Paddle is not traced."""
 
-    @contextlib.contextmanager
-    def running(self, *, first: bool) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            if first:  # Another thread may outlive the trace.
-                stack.enter_context(hooks.hooks())
-                self.start(stack, _hooks())
-            yield
+    def start(self, undo: Undo, *, first: bool) -> None:
+        if first:
+            _hooks(undo)
+
+    def leaves(self, roots: Sequence[Any]) -> list[Any]:
+        return list(self._leaves.values()) if next(_tensors(roots), None) is not None else []
 
     def operand(self, tensor: Any, copy: Any = None) -> Operand | None:
         if not isinstance(tensor, paddle.Tensor):
@@ -86,7 +85,7 @@ class PaddleTracer(Tracer):
 
     def looking(self, name: str) -> Op:
         # Paddle adds up and copies gradients where no hook sees it.
-        op = Op(self.session, name, lambda: (places.here(name, _LAYER_CALL), self.phase))
+        op = Op(name, lambda: (stack.here(name, _LAYER_CALL), hooks.local.phase))
         op.untracked = self._any_bad_gradient
         return op
 
@@ -94,7 +93,7 @@ class PaddleTracer(Tracer):
         self, function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any], reflected: bool
     ) -> Callable[[Any], None]:
         """Hears that an op is about to run, and gives what is to be told its result."""
-        session, site = self.session, places.here(name, _LAYER_CALL)
+        site = stack.here(name, _LAYER_CALL)
         given = [*args, *kwargs.values()]
         tensors = list(_tensors(given))
         in_place = name.endswith("_")
@@ -132,20 +131,19 @@ class PaddleTracer(Tracer):
                 result = function(*(_swapped(each, stand_ins) for each in args), **kwargs)
             return self._outputs(result)
 
-        op = Op(session, name, lambda: (site, self.phase), inputs, in_place=in_place)
+        op = Op(name, lambda: (site, hooks.local.phase), inputs, in_place=in_place)
         op.pointwise = opnames.is_pointwise(name)
         op.probe = None if in_place or kwargs or _RANDOM.search(name) else again
-        op.untracked = self.phase == "optimizer"
+        op.untracked = hooks.local.phase == "optimizer"
         if site.root is not None:
-            session.roots.add(site.root())
-        self.leaves.update((id(t), t) for t in tensors if t.is_leaf and not t.stop_gradient)
+            self.context.names.roots.add(site.root())
+        self._leaves.update((id(t), t) for t in tensors if t.is_leaf and not t.stop_gradient)
         if name in opnames.DECIDERS and is_bad(tensors[0]):
-            what = f"decided the result of {name}"
-            session.report(session.assess_operand(op.inputs[0], op, "input", what, Kinds.NAN))
+            self.recorder.deciding(op)
         if any(t.dtype == paddle.float16 for t in tensors[:1]):
             for number in given:
                 if type(number) is float:
-                    session.saw_number(number)
+                    self.recorder.saw_number(number)
 
         older = {node.node_ptr() for each in tensors if (node := each.grad_fn) is not None}
 
@@ -153,7 +151,7 @@ class PaddleTracer(Tracer):
             results = [*_tensors(result)] or (tensors[:1] if in_place else [])
             # Paddle cannot take back from a hook the gradients of a list of tensors.
             if not any(isinstance(each, (list, tuple)) and [*_tensors(each)] for each in given):
-                with session.containing(f"the backward of {name}"):
+                with self.context.containing(f"the backward of {name}"):
                     self._hook_nodes(results, older, site)
             self._tell(op, results, tensors)
 
@@ -174,16 +172,10 @@ class PaddleTracer(Tracer):
 
     def entered(self, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
         from_tensor = next(_tensors([*args, *kwargs.values()]), None) is not None
-        op = Op(
-            self.session, "input", lambda: (places.here("input", _LAYER_CALL), "input"), enters=True
-        )
+        op = Op("input", lambda: (stack.here("input", _LAYER_CALL), "input"), enters=True)
         if from_tensor:
-            op = Op(
-                self.session,
-                "assign",
-                lambda: (places.here("assign", _LAYER_CALL), self.phase),
-                lambda: self._outputs([*args, *kwargs.values()]),
-            )
+            op = self.looking("assign")
+            op.read_inputs, op.untracked = lambda: self._outputs([*args, *kwargs.values()]), False
         self._tell(op, [result], [])
 
     def after_node(self, site: Site, results: Any, gradients: Any) -> None:
@@ -192,29 +184,25 @@ class PaddleTracer(Tracer):
         def inputs() -> list[Operand]:
             # A node may write over the gradient that it is given. That was finite unless an
             # earlier node of this pass made a bad value.
-            is_first = self.session.bad_outputs == self.bad_before_backward
+            is_first = not self.context.backward_went_bad()
             written = [each.storage for each in outputs] if is_first else []
             return [each for each in self._outputs(gradients) if each.storage not in written]
 
-        op = Op(self.session, f"{site.op}_grad", lambda: (site, "backward"), inputs, untracked=True)
-        for output, marks in zip(outputs, self.session.saw(op, outputs), strict=True):
-            if marks:
-                self._any_bad_gradient = True
-                self.session.blame.escape(output, op)
+        op = Op(f"{site.op}_grad", lambda: (site, "backward"), inputs, untracked=True)
+        self._any_bad_gradient |= any(each.kinds for each in outputs)
+        self.recorder.saw_escaping(op, outputs)
 
     def _tell(self, op: Op, results: list[Any], tensors: list[Any]) -> None:
-        session, floats = self.session, [each for each in results if _is_float(each)]
-        if not (
-            session.wants_every_op
-            or session.blame.ledger.entries
-            or op.kernel.startswith("empty")
-            or any(map(is_bad, floats))
-        ):
+        floats, is_empty = (
+            [each for each in results if _is_float(each)],
+            op.kernel.startswith("empty"),
+        )
+        is_needed = is_empty or self.context.wants_every_op or self.recorder.has_marks()
+        if not (is_needed or any(map(is_bad, floats))):
             return
         outputs = self._outputs(floats)
-        if op.kernel.startswith("empty"):
-            for each in outputs:
-                session.blame.ledger.write(each, [session.blame.foresee(op, rules.UNINITIALISED)])
+        if is_empty:
+            self.recorder.allocated(op, filter(None, (each.storage for each in outputs)))
             return
         if not op.in_place:  # A view has nothing new in it.
             held = {
@@ -225,7 +213,7 @@ class PaddleTracer(Tracer):
             outputs = [
                 each for each in outputs if not (each.storage and each.storage.start in held)
             ]
-        session.saw(op, outputs)
+        self.recorder.saw(op, outputs)
 
     def _outputs(self, values: Any) -> list[Operand]:
         return [*filter(None, (self.operand(t) for t in _tensors(values) if _is_float(t)))]
@@ -233,7 +221,7 @@ class PaddleTracer(Tracer):
 
 def _after_node(reference: Any, site: Site, results: Any, gradients: Any) -> Any:
     tracer = reference()
-    if tracer is not None and tracer.session.is_on:
+    if tracer is not None and tracer.context.is_on:
         # Paddle would mangle the error, so it is raised again once the pass is over.
         with _busy(tracer), contextlib.suppress(NonFiniteError):
             try:
@@ -255,7 +243,7 @@ def _busy(tracer: PaddleTracer) -> Iterator[None]:
 def _around(
     name: str, reflected: bool, tracer: PaddleTracer, function: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    if tracer.busy or not tracer.session.is_on or not paddle.in_dynamic_mode():
+    if tracer.busy or not tracer.context.is_on or not paddle.in_dynamic_mode():
         return function(*args, **kwargs)
     with _busy(tracer):
         after: Callable[[Any], None] = functools.partial(tracer.entered, args, kwargs)
@@ -277,7 +265,7 @@ def _wrapped_ops() -> list[tuple[Any, dict[str, Any], dict[str, Any]]]:
     """Each module that holds ops, its own, and ours. Made once, for there are over a thousand."""
     # Some modules import an op by name, and call it without going through _C_ops.
     ours = {
-        id(op): patching.wrapped(op, "paddle", functools.partial(_around, name, False))
+        id(op): wrapped(op, "paddle", functools.partial(_around, name, False))
         for name, op in vars(compat.OPS).items()
         if inspect.isbuiltin(op)
     }
@@ -288,18 +276,17 @@ def _wrapped_ops() -> list[tuple[Any, dict[str, Any], dict[str, Any]]]:
     return found
 
 
-@patching.shared
-def _hooks(undo: contextlib.ExitStack) -> None:
+@patching.Shared
+def _hooks(undo: Undo) -> None:
     require(compat.OPS, compat.Translator, compat.get_item, compat.set_item)
     for module, own, ours in _wrapped_ops():
-        patching.swap(module, own, ours)
-        undo.callback(patching.swap, module, ours, own)
+        patching.replace_all(undo, module, own, ours)
     methods = [(paddle.Tensor, method, name) for method, name in _METHODS.items()]
     for owner, attribute, name in (*methods, (paddle, "to_tensor", "input")):
         around = functools.partial(_around, name, attribute.startswith("__r"))
-        patching.wrap(undo, owner, attribute, "paddle", around)
+        wrap(undo, owner, attribute, "paddle", around)
     # Its translator would trace our own code. As dynamic code, the function is traced by us.
-    undo.callback(paddle.jit.enable_to_static, compat.Translator().enable_to_static)
+    undo.add(paddle.jit.enable_to_static, compat.Translator().enable_to_static)
     paddle.jit.enable_to_static(False)
 
 

@@ -1,28 +1,28 @@
-"""The guard's kit for Paddle."""
+"""Paddle's models, optimizers and scalers, for the tracer and the guard."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
+import copy
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-import numpy as np
 import paddle
-from numpy.typing import NDArray
 
+from ...base import patching
+from ...base.patching import Undo
 from ...base.private import always
 from ...training import events
-from ...training.adapter import Context, Kit, Settings, Undo
-from ...training.scalers import Scaler, or_else
-from . import compat
+from ...training.adapter import Settings, TrainingAdapter
+from ...training.scalers import ScalerAdapter, or_else
+from . import compat, hooks
 from .adapter import optimizer_parameters
 
 _NOT_LEARNED = (*compat.STATISTICS, "weight_u", "weight_v")  # Paddle keeps them as parameters.
 
 
-class PaddleScaler(Scaler):
+class PaddleScaler(ScalerAdapter):
     def is_on(self) -> bool:
         return bool(self.scaler.is_enable())
 
@@ -36,7 +36,7 @@ class PaddleScaler(Scaler):
     def will_skip(self, optimizer: Any) -> bool:
         return compat.scaler_will_skip(self.scaler, optimizer)
 
-    @or_else(Scaler.let_it_look)
+    @or_else(ScalerAdapter.let_it_look)
     def forgo(self, optimizer: Any, *, backs_off: bool) -> None:
         compat.set_scaler_verdict(self.scaler, backs_off)
         self.start_afresh()
@@ -45,16 +45,23 @@ class PaddleScaler(Scaler):
         compat.forget_step(self.scaler)
 
 
-class PaddleKit(Kit):
+class PaddleTraining(TrainingAdapter):
     name, statistics = "paddle", compat.STATISTICS
     children_of = staticmethod(compat.children_of)
     parameters_of = staticmethod(compat.parameters_of)
     buffers_of = staticmethod(compat.buffers_of)
     tensor, model, optimizer = paddle.Tensor, paddle.nn.Layer, paddle.optimizer.Optimizer
     scaler, scaler_adapter = paddle.amp.AmpScaler, PaddleScaler
-    steps, clears, model_clears = ("step", "minimize"), ("clear_grad",), "clear_gradients"
-
+    parameter, gradient = compat.Parameter, staticmethod(operator.attrgetter("grad"))
+    steps, optimizer_clears, model_clears = ("step", "minimize"), "clear_grad", "clear_gradients"
     may_have_buffers = staticmethod(lambda x: compat.buffers_of(x) or compat.parameters_of(x))
+
+    def hook_backward(self, undo: Undo) -> None:
+        events.hook(undo, self, paddle.Tensor, "backward", hooks.backward)
+
+    def hook_updates(self, undo: Undo) -> None:
+        for cls in patching.definers(self.optimizer, "step"):
+            events.hook(undo, self, cls, "step", hooks.step)
 
     def buffers(self, module: Any) -> list[tuple[str, Any]]:
         held = compat.parameters_of(module)
@@ -71,13 +78,12 @@ class PaddleKit(Kit):
             bundle.add_sublayer(name, model)
         return bundle
 
-    def on_output(self, module: Any, hook: Callable[[Any], None]) -> Undo:
+    def on_output(self, undo: Undo, module: Any, hook: Callable[[Any], None]) -> None:
         def heard(_: Any, __: Any, output: Any) -> None:
             if paddle.in_dynamic_mode():
                 hook(output)
 
-        remove: Undo = module.register_forward_post_hook(heard).remove
-        return remove
+        undo.register(module.register_forward_post_hook, heard)
 
     def set_training(self, module: Any, training: bool) -> None:
         module.train() if training else module.eval()
@@ -99,11 +105,6 @@ class PaddleKit(Kit):
     def write(self, tensor: Any, values: Any) -> None:
         compat.write(tensor, values)
 
-    def from_numpy(self, values: NDArray[Any], device: str) -> Any:
-        if values.dtype.name == "bfloat16":  # Paddle takes uint16 to mean that.
-            values = values.view(np.uint16)
-        return paddle.to_tensor(values, place=paddle.CPUPlace() if device == "cpu" else None)
-
     def parameters(self, optimizer: Any) -> list[Any]:
         return [parameter for _, parameter in optimizer_parameters(optimizer)]
 
@@ -119,52 +120,50 @@ class PaddleKit(Kit):
         epsilon = compat.epsilon_of(optimizer)
         return Settings(optimizer.get_lr(), epsilon if isinstance(epsilon, float) else None, state)
 
-    def save(self, optimizer: Any) -> Undo:
+    def updated(self, optimizer: Any) -> Iterator[tuple[str, Any, Mapping[str, Any]]]:
+        masters = compat.masters_of(optimizer)
+        for key, parameter in optimizer_parameters(optimizer):
+            state = self.settings(optimizer, parameter).state
+            yield key, parameter, {**state, "master": masters[key]} if key in masters else state
+
+    def save(self, optimizer: Any) -> Callable[[], None]:
         state = {key: dict(own) for key, own in compat.accumulators_of(optimizer).items()}
         masters, made = dict(compat.masters_of(optimizer)), set(compat.names_with_state(optimizer))
         tensors = [*self.parameters(optimizer), *masters.values()]
         tensors += [tensor for own in state.values() for tensor in own.values()]
         copies = [(tensor, self.copy(tensor)) for tensor in tensors]
 
-        def undo() -> None:
+        def restore() -> None:
             for tensor, values in copies:
                 self.write(tensor, values)
             for held_by, earlier in (
-                (compat.accumulators_of, state),
+                (compat.accumulators_of, {key: copy.copy(own) for key, own in state.items()}),
                 (compat.masters_of, masters),
                 (compat.names_with_state, made),
             ):
                 held_by(optimizer).clear()
                 held_by(optimizer).update(earlier)
 
-        return undo
+        return restore
 
     def zero_gradient(self, parameter: Any) -> None:
         parameter.clear_gradient(True)
 
-    @contextlib.contextmanager
-    def replaying(self, parameters: Sequence[Any], guarded: Sequence[Any]) -> Iterator[None]:
-        # A sparse gradient cannot be assigned, so the replay's takes its place.
-        gradients = [
-            (p, None if p.grad is None else p.grad.clone())
-            for p in parameters
-            if p.grad is None or p.grad.is_dense()
-        ]
-        for parameter in parameters:
-            parameter.clear_gradient(True)
-        try:
-            with contextlib.ExitStack() as undo:
-                events.hold_still(undo, paddle.optimizer.lr.LRScheduler, "step")
-                yield
-        finally:
-            for parameter, gradient in gradients:
-                if gradient is None:
-                    parameter.clear_gradient(False)
-                else:
-                    parameter.grad = gradient
+    def drop_gradient(self, parameter: Any) -> None:
+        parameter.clear_gradient(False)
 
-    def modes(self, parameters: Sequence[Any]) -> Context:
-        return functools.partial(paddle.set_grad_enabled, paddle.is_grad_enabled())
+    def modes(self, parameters: Sequence[Any]) -> Callable[[Undo], None]:
+        is_on = paddle.is_grad_enabled()
+        return lambda undo: undo.enter(paddle.set_grad_enabled(is_on))
+
+    def prepare_replay(self, undo: Undo, parameters: Sequence[Any]) -> None:
+        for parameter in parameters:
+            if parameter.grad is None:
+                undo.add(self.drop_gradient, parameter)
+            elif parameter.grad.is_dense():  # A sparse one cannot be assigned, so it is replaced.
+                undo.add(setattr, parameter, "grad", parameter.grad.clone())
+            self.zero_gradient(parameter)
+        events.mute_in_replays(undo, self, paddle.optimizer.lr.LRScheduler, "step")
 
     def no_grad(self) -> AbstractContextManager[Any]:
         context: AbstractContextManager[Any] = paddle.no_grad()
@@ -193,10 +192,4 @@ def _generator_state(cls: Any, device: int, seed: int, offset: int, engine: str)
     return state
 
 
-def _backward(backward: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
-    events.backward([loss] if loss.size == 1 else [])
-    return backward(loss, *args, **kwargs)
-
-
-KIT = PaddleKit()
-KIT.ears = events.Ears(KIT, paddle.Tensor, _backward, ("step", "minimize"))
+TRAINING = PaddleTraining()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -154,6 +155,15 @@ class TorchAdapter(Adapter):
             return None  # Each rank has a term of a sum, not a part.
         _, start = compat.locate_shard(tensor.shape, tensor.device_mesh, tensor.placements)
         return Shard(tuple(tensor.shape), tuple(start)) if len(start) == tensor.ndim else None
+
+    def from_numpy(self, values: Any, device: str, requires_grad: bool) -> Any:
+        dtype = getattr(torch, values.dtype.name)
+        if not values.size:
+            return torch.empty(values.shape, dtype=dtype, requires_grad=requires_grad)
+        tensor = torch.from_numpy(values.reshape(-1).view("uint8")).view(dtype)
+        with contextlib.suppress(RuntimeError, AssertionError):  # The device may not be here.
+            tensor = tensor.to(device)
+        return tensor.reshape(values.shape).requires_grad_(requires_grad)
 
     def is_sparse(self, tensor: Any) -> bool:
         return tensor.layout is not torch.strided and not tensor.is_nested

@@ -11,13 +11,14 @@ import torch
 from ...base import ranks
 from ...base.errors import warn
 from ...base.private import require
+from ...base.validation import require_count, require_number
 from ...checks import all_finite, scan
 from ...devices.protocol import Stats
 from ...report import Report
 from ...report.render.summary import largest
 from ...scaling import unscale_
 from ...scaling.overflow import incurable, listed
-from ...scaling.rule import LARGEST_SCALE, SMALLEST_SCALE, Rule, require_count, require_number
+from ...scaling.rule import LARGEST_SCALE, SMALLEST_SCALE, Rule
 from . import compat
 from .adapter import optimizer_parameters
 from .master_weights import MasterWeights

@@ -8,16 +8,14 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from ...base import patching
+from ...base.patching import Undo
 from ...base.private import require
 from . import compat
-
-if TYPE_CHECKING:
-    from .tracer import TorchTracer
 
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
 
@@ -30,21 +28,23 @@ class _PerThread(threading.local):
 _local = _PerThread()
 
 
-@contextlib.contextmanager
-def pushed(mode: compat.Mode, *, first: bool) -> Iterator[None]:
-    """Not ``with mode``, which also sets flags that all threads share.
-
-    Only the ``first`` thread holds the hooks, since another may outlive the trace.
-    """
+def push(undo: Undo, mode: compat.Mode, *, first: bool) -> None:
+    """Not ``with mode``, which also sets flags that all threads share."""
     require(compat.DispatchMode, compat.push_mode, compat.pop_mode, compat.mode_stack)
     require(compat.running_node, compat.HigherOrderOperator, compat.dispatch_higher_order)
     compat.schema_of(torch.ops.aten.add.Tensor)  # It raises now, if it is going to.
-    with _hooks() if first else contextlib.nullcontext():
-        compat.push_mode(mode)
-        try:
-            yield
-        finally:
-            compat.pop_mode()
+    if first:
+        _hooks(undo)
+    undo.add(_pop, mode)
+    compat.push_mode(mode)
+
+
+def _pop(mode: compat.Mode) -> None:
+    """A trace and a replay, or a mode of the program's, need not end in order."""
+    stack = compat.mode_stack()
+    if mode in stack:
+        above = stack[stack.index(mode) :]
+        _exchange(above, above[1:])
 
 
 @contextlib.contextmanager
@@ -86,10 +86,10 @@ def _exchange(old: list[Any], new: list[Any]) -> None:
         compat.push_mode(mode)
 
 
-@patching.shared
-def _hooks(undo: contextlib.ExitStack) -> None:
+@patching.Shared
+def _hooks(undo: Undo) -> None:
     # A compiled function that is called under a dispatch mode would stay eager for good.
-    undo.enter_context(compat.stance("force_eager"))
+    undo.enter(compat.stance("force_eager"))
     for owner, name, around in (
         (torch, "compile", _compile),
         (torch.export, "export", _export),
@@ -102,12 +102,12 @@ def _hooks(undo: contextlib.ExitStack) -> None:
     )
 
 
-@patching.shared
-def _compiling(undo: contextlib.ExitStack) -> None:
-    undo.enter_context(compat.stance("default"))
+@patching.Shared
+def _compiling(undo: Undo) -> None:
+    undo.enter(compat.stance("default"))
 
 
-def _compile(_: TorchTracer, compile: Any, *args: Any, **kwargs: Any) -> Any:
+def _compile(_: Any, compile: Any, *args: Any, **kwargs: Any) -> Any:
     """cond, scan, flex_attention and their kind find what their functions close over by compiling.
 
     Run eagerly, they fail, or lose the gradients of those tensors without a word.
@@ -117,17 +117,18 @@ def _compile(_: TorchTracer, compile: Any, *args: Any, **kwargs: Any) -> Any:
     return functools.partial(_really_compiled, compiled) if is_torchs else compiled
 
 
-def _export(_: TorchTracer, export: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _export(_: Any, export: Any, /, *args: Any, **kwargs: Any) -> Any:
     return _really_compiled(export, *args, **kwargs)
 
 
 def _really_compiled(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with suspended(), _compiling():
+    with suspended(), Undo() as undo:
+        _compiling(undo)
         return function(*args, **kwargs)
 
 
 def _higher_order(
-    tracer: TorchTracer, dispatch: Any, operator: Any, key: Any, /, *args: Any, **kwargs: Any
+    tracer: Any, dispatch: Any, operator: Any, key: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Each counts as one op. It calls itself for each layer of torch, as autograd is one."""
     run = functools.partial(dispatch, operator, key)
@@ -142,13 +143,13 @@ def _higher_order(
         _local.in_higher_order = False
 
 
-def _new(tracer: TorchTracer, new: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
+def _new(tracer: Any, new: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
     if cls is torch.Tensor:
         return new(cls, *args, **kwargs)
     return _unseen(tracer, new, cls, *args, **kwargs)
 
 
-def _unseen(_: TorchTracer, make: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _unseen(_: Any, make: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A mode would make the result a plain Tensor, whose class could then not be changed."""
     with suspended():
         return make(*args, **kwargs)

@@ -17,10 +17,11 @@ import torch
 
 from ...base import patching, stack
 from ...base.stack import Line, Site
-from ...tracing.session import Session
+from ...tracing.names import Names
 from . import compat
 
 _MODULE_CALL = torch.nn.Module.__call__.__code__
+_LOADING = torch.nn.Module.load_state_dict.__code__
 _STARTS_BACKWARD = torch.autograd.__file__
 _TORCH = os.path.dirname(torch.__file__)
 _CLIPPING = os.path.join(_TORCH, "nn", "utils", "clip_grad.py")
@@ -58,8 +59,8 @@ class _PerThread(threading.local):
 
 
 class Sites:
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, names: Names) -> None:
+        self._names = names
         self.local = _PerThread()
         self._rings: collections.deque[_Ring] = collections.deque(maxlen=16)
         self._slots: dict[Site, int] = {}
@@ -76,7 +77,7 @@ class Sites:
         local.seen = end
         # With gradients off, the node is a custom Function's, and we are in its forward.
         op, frame = (None if torch.is_grad_enabled() else _custom_function()) or (op, None)
-        site = stack.here(op, _MODULE_CALL, frame, self._session.model)
+        site = stack.here(op, _MODULE_CALL, frame, self._names.model)
         local.ring.fill(end, self._slots.get(site) or self._new_slot(site))
 
     def _new_slot(self, site: Site) -> int:
@@ -94,7 +95,7 @@ class Sites:
         same_line.append(site)
         self._slots[site], self._sites[slot] = slot, site
         if site.root is not None:
-            self._session.roots.add(site.root())
+            self._names.roots.add(site.root())
         return slot
 
     def locate(self, op: str) -> tuple[Site, str]:
@@ -143,14 +144,18 @@ def _custom_function() -> tuple[str, FrameType | None] | None:
 @functools.lru_cache(maxsize=4096)
 def _function_with(forward: CodeType) -> str | None:
     """``Function.apply`` itself may be native code, which leaves no frame."""
-    for cls in patching.family(torch.autograd.Function):
-        if getattr(inspect.unwrap(vars(cls).get("forward", id)), "__code__", None) is forward:
+    for cls in patching.definers(torch.autograd.Function, "forward"):
+        if getattr(inspect.unwrap(vars(cls)["forward"]), "__code__", None) is forward:
             return cls.__name__
     return None
 
 
 def is_clipping() -> bool:
     return any(frame.f_code.co_filename == _CLIPPING for frame in stack.frames())
+
+
+def is_loading() -> bool:
+    return any(frame.f_code is _LOADING for frame in stack.frames())
 
 
 def _op_of(node: Any) -> str:

@@ -5,41 +5,41 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from ...base import stack as places
+from ...base import stack
+from ...base.patching import Shared, Undo
 from ...devices import dispatch, registry
+from ...tensors import deliberate
 from ...tracing import opnames
-from ...tracing.causes import rules
+from ...tracing.context import Context
 from ...tracing.operands import Kinds, Operand
 from ...tracing.ops import Op
-from ...tracing.session import Session, Tracer
-from ...tracing.training import is_bad
-from . import calls, compat, hooks, modes
+from ...tracing.recorder import Recorder
+from ...tracing.tracer import Tracer, current, wrap
+from ...training.values import is_bad
+from . import calls, compat, graphs, modes
 from .calls import Call, Operator, describe, floats_in
-from .sites import Sites, is_clipping
+from .sites import Sites, is_clipping, is_loading
 
 _EXPAND = torch.ops.aten.expand.default
 _LARGEST_SAVED = 1 << 16  # Elements of an in-place op's input that are copied, for the finding.
 
 
 class TorchTracer(Tracer):
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
-        self.sites = Sites(session)
+    def __init__(self, context: Context, recorder: Recorder) -> None:
+        super().__init__(context, recorder)
+        self.sites = Sites(context.names)
         self.any_flags = registry.any_loaded(dispatch.has_overflow_flag)
 
-    @contextlib.contextmanager
-    def running(self, *, first: bool) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            if first:
-                stack.enter_context(hooks.hooks())
-            self.start(stack, modes.pushed(_Mode(self), first=first))
-            yield
+    def start(self, undo: Undo, *, first: bool) -> None:
+        if first:
+            _hooks(undo)
+        modes.push(undo, _Mode(self), first=first)
 
     def operand(self, tensor: Any) -> Operand | None:
         if not isinstance(tensor, torch.Tensor):
@@ -49,12 +49,13 @@ class TorchTracer(Tracer):
 
     def looking(self, name: str) -> Op:
         if not self.sees_ops:
-            return Op(self.session, name, lambda: (places.here(name), "forward"))
-        return Op(self.session, name, lambda: self.sites.locate(name))
+            return Op(name, lambda: (stack.here(name), "forward"))
+        return Op(name, lambda: self.sites.locate(name))
 
     def run(self, func: Any, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         """Runs an operator that needs more than a look at its results."""
-        role = operator.role
+        if (role := operator.role) == "communication":
+            self.recorder.before_collective()
         try:
             arguments, before = Call.ordered(operator, args, kwargs), {}
             for place in operator.saved:
@@ -76,11 +77,13 @@ class TorchTracer(Tracer):
             if 0 in operator.written and _is_tracked_view(args[0]):  # A CopySlices node is next.
                 self.sites.record(operator.name, compat.next_node_number() + 1)
             if role in ("empty", "communication"):
-                self._foresee(call, operator, result if role == "empty" else args)
+                storages = map(calls.storage_of, floats_in(result if role == "empty" else args))
+                tell = self.recorder.allocated if role == "empty" else self.recorder.receiving
+                tell(self.looking(operator.name), storages)
             elif operator.written == (0,) and result is args[0] and watch is None:
-                if self.session.wants_every_op or is_bad(result) or self.is_marked(result):
+                if self.context.wants_every_op or is_bad(result) or self.may_be_bad(result):
                     self.look(call, operator, result)
-            elif watch is None or watch.may_have_overflowed() or self.is_marked(arguments):
+            elif watch is None or watch.may_have_overflowed() or self.may_be_bad(arguments):
                 self.look(call, operator, result)
         except Exception as error:
             self.failed(operator.name, error, floats_in(result))
@@ -89,7 +92,7 @@ class TorchTracer(Tracer):
     def run_opaque(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Runs a higher-order operator, such as cond, whose inside is hidden."""
         result = func(*args, **kwargs)
-        if self.session.is_on:
+        if self.context.is_on:
             operator = Operator(name, plain=True, is_view=False, role="opaque")
             try:
                 if (number := compat.next_node_number()) > self.sites.local.seen:
@@ -101,24 +104,17 @@ class TorchTracer(Tracer):
         return result
 
     def _before(self, call: Call, operator: Operator, arguments: list[Any]) -> None:
-        session, role, first = self.session, operator.role, arguments[0]
+        recorder, role, first = self.recorder, operator.role, arguments[0]
         if role == "bounding" and type(arguments[1]) is float:
             if any(tensor.dtype == torch.float16 for tensor in floats_in(first)):
-                session.saw_number(arguments[1])
+                recorder.saw_number(arguments[1])
         elif role == "decider" and is_bad(first):
             kinds = Kinds.ALL if operator.name == "multinomial" else Kinds.NAN
-            what = f"decided the result of {operator.name}"
-            session.report(self._harm_of_inputs(call, operator, what, kinds))
-        elif role == "communication" and session.sent is None and self.is_marked(arguments):
-            # The buffer for the result is an input too, and may hold any garbage.
-            op, what = self._op(call, operator), "was sent to the other ranks"
-            harms = (
-                session.assess_operand(x, op, "input", what, Kinds.ALL, True) for x in op.inputs
-            )
-            own = (harm for harm in harms if harm and harm.finding.cause not in rules.FORESEEN)
-            session.sent = next(own, None)
+            recorder.deciding(self._op(call, operator), kinds)
+        elif role == "communication" and self.may_be_bad(arguments):
+            recorder.sending(self._op(call, operator))
         elif role == "escape" and is_bad(first):
-            session.blame.escape(call.inputs()[0], self._op(call, operator))
+            recorder.escaped(self._op(call, operator), call.inputs()[0])
 
     def look(self, call: Call, operator: Operator, result: Any) -> None:
         if operator.per_item and isinstance(call.first(), (list, tuple)):
@@ -129,12 +125,12 @@ class TorchTracer(Tracer):
             self._look_at(call, operator, result)
 
     def _look_at(self, call: Call, operator: Operator, result: Any) -> None:
-        session, tensors = self.session, call.outputs(result)
-        if not session.wants_every_op and not any(map(is_bad, tensors)):
-            for tensor in filter(self.is_marked, tensors):
+        context, tensors = self.context, call.outputs(result)
+        if not context.wants_every_op and not any(map(is_bad, tensors)):
+            for tensor in filter(self.may_be_bad, tensors):
                 storage = calls.storage_of(tensor)
                 if tensor.numel() * tensor.element_size() >= storage.size:
-                    session.blame.ledger.entries.pop(storage.key, None)
+                    self.recorder.overwritten(storage)
             return
         pairs = [(t, each) for t in tensors if (each := calls.operand(t)) is not None]
         op, outputs = self._op(call, operator), [each for _, each in pairs]
@@ -144,35 +140,25 @@ class TorchTracer(Tracer):
             held = {each.storage.key for each in op.inputs if each.storage}
             if all(each.storage and each.storage.key in held for each in outputs):
                 return  # It was a view after all.
-        if session.options.skip_tensors or session.options.paddle_format:
+        if context.options.skip_tensors or context.options.paddle_format:
             for tensor, each in pairs if operator.written else ():
-                each.name = session.parameter_name(tensor) or ""
-        session.saw(op, outputs)
+                each.name = context.names.of_parameter(tensor) or ""
+        self.recorder.saw(op, outputs)
         for tensor, each in pairs:
             if each.kinds:
                 self._judge(tensor, each, op, operator, call)
 
     def _judge(self, tensor: Any, output: Operand, op: Op, operator: Operator, call: Call) -> None:
-        """The harm that needs no optimizer step to be done, or that leaves no trace at one."""
-        session = self.session
-        if (
-            op.phase == "optimizer"
-            and not operator.written
-            and output.kinds == Kinds.POS_INF
-            and is_clipping()
-        ):
-            what = "is the norm for clipping, which then scales every gradient to zero"
-            self.training.hold(session.assess_operand(output, op, "norm", what, Kinds.ALL))
+        is_norm = op.phase == "optimizer" and not operator.written and output.kinds == Kinds.POS_INF
+        if is_norm and is_clipping():
+            self.recorder.clipping_by(op, output)
         elif call.writes(tensor) and op.phase == "forward":
             is_statistic = operator.role == "statistics"
-            name = (
-                self._buffer_name(tensor, op) if is_statistic or output.kinds & Kinds.NAN else None
-            )
-            if name or is_statistic:
-                name = name or "a running statistic"
-                harm = session.assess_operand(output, op, name, f"stays in {name}", Kinds.ALL)
-                if harm and (is_statistic or harm.finding.phase != "input" or harm.finding.output):
-                    session.report(harm)
+            if is_statistic or output.kinds & Kinds.NAN:
+                name = self._buffer_name(tensor, op)
+                if name or is_statistic:
+                    name = name or "a running statistic"
+                    self.recorder.wrote_buffer(op, output, name, is_statistic=is_statistic)
 
     def crashed(self, call: Call, operator: Operator, error: Exception) -> None:
         """If the op works once its bad inputs are replaced, they are why it raised."""
@@ -180,18 +166,7 @@ class TorchTracer(Tracer):
             if any(each.kinds for each in call.inputs()) and operator.repeatable:
                 maps = [each.kind_map() if each.kinds else None for each in call.inputs()]
                 call.again([None if each is None else each != 0 for each in maps])
-                what = f"made {operator.name} raise {type(error).__name__}"
-                self.session.crashes.blame(
-                    error, self._harm_of_inputs(call, operator, what, Kinds.ALL)
-                )
-
-    def _harm_of_inputs(self, call: Call, operator: Operator, what: str, kinds: Kinds) -> Any:
-        op = self._op(call, operator)
-        any_inf = kinds == Kinds.ALL
-        harms = (
-            self.session.assess_operand(x, op, "input", what, kinds, any_inf) for x in op.inputs
-        )
-        return next(filter(None, harms), None)
+                self.recorder.crashed(self._op(call, operator), error)
 
     def _op(self, call: Call, operator: Operator) -> Op:
         def inputs() -> list[Operand]:
@@ -200,7 +175,6 @@ class TorchTracer(Tracer):
             return call.inputs()
 
         return Op(
-            self.session,
             operator.name,
             lambda: self.sites.locate(operator.name),
             inputs,
@@ -214,15 +188,15 @@ class TorchTracer(Tracer):
 
     def _named(self, operand: Operand | None, tensor: Any) -> Operand | None:
         """A weight or a buffer that is bad for no known reason is not a bad sample."""
-        if operand is not None and operand.kinds and not self.is_marked([tensor]):
+        if operand is not None and operand.kinds and not self.may_be_bad([tensor]):
             base = compat.base_of(tensor) if isinstance(tensor, torch.Tensor) else None
             base = tensor if base is None else base
             is_parameter = isinstance(base, torch.nn.Parameter)
-            is_filled = operand.count == operand.stats.numel and not operand.kinds & Kinds.NAN
-            if is_parameter or not (is_filled or operand.kinds is Kinds.NEG_INF):  # As masks are.
-                site = self.looking("").site
-                name = places.tensor_path(lambda each: each is base, site, self.session.model)
-                name = name or self.session.parameter_name(base)
+            if is_parameter or not deliberate.may_be_meant(operand.tally):
+                names = self.context.names
+                name = names.of_tensor(lambda each: each is base, self.looking("").site)
+                name = name or names.of_parameter(base)
+                name = name or ("a tensor of the state dict" if is_loading() else "")
                 operand.name = name or ("a parameter" if is_parameter else "")
         return operand
 
@@ -232,29 +206,20 @@ class TorchTracer(Tracer):
         def is_it(each: Any) -> bool:
             return not isinstance(each, torch.nn.Parameter) and calls.storage_of(each).key == key
 
-        return places.tensor_path(is_it, op.site, self.session.model)
+        return self.context.names.of_tensor(is_it, op.site)
 
-    def _foresee(self, call: Call, operator: Operator, tensors: Any) -> None:
-        """Fresh memory holds anything, and a collective's result has not arrived yet."""
-        ledger, mark = self.session.blame.ledger, None
-        cause = rules.UNINITIALISED if operator.role == "empty" else rules.RECEIVED
-        for tensor in floats_in(tensors):
-            storage = calls.storage_of(tensor)
-            entry = ledger.entries.get(storage.key)
-            known = entry and any(m.trail.origin.cause not in rules.FORESEEN for m in entry.marks)
-            if storage.size and not known:
-                mark = mark or self.session.blame.foresee(self.looking(operator.name), cause)
-                ledger.put(storage.key, storage.anchor, [mark])
+    def may_be_bad(self, values: Any) -> bool:
+        storages = map(calls.storage_of, floats_in(values))
+        return self.recorder.has_marks() and any(map(self.recorder.is_marked, storages))
 
-    def is_marked(self, values: Any) -> bool:
-        entries = self.session.blame.ledger.entries
-        return bool(entries) and any(calls.storage_of(t).key in entries for t in floats_in(values))
+    def leaves(self, roots: Sequence[Any]) -> Iterator[Any]:
+        return graphs.leaves([each for each in roots if isinstance(each, torch.Tensor)])
 
     def _watch(self, arguments: list[Any]) -> dispatch.Watch | None:
         first = next(floats_in(arguments), None)
         if (
             first is None
-            or self.session.wants_every_op
+            or self.context.wants_every_op
             or any(type(a) is float and not -1e308 < a < 1e308 for a in arguments)
         ):
             return None
@@ -266,14 +231,14 @@ class _Mode(compat.Mode):
 
     def __init__(self, tracer: TorchTracer) -> None:
         super().__init__()
-        self.tracer, self._session, self._sites = tracer, tracer.session, tracer.sites
+        self.tracer, self._context, self._sites = tracer, tracer.context, tracer.sites
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, tracer = kwargs or {}, self.tracer
         if func is _EXPAND and not isinstance(args[0], torch.Tensor):
             # In arithmetic on a ZeroTensor, torch gives a mode a number that it then refuses.
             args = torch.as_tensor(np.asarray(args[0]), device="cpu"), *args[1:]
-        if not self._session.is_on:
+        if not self._context.is_on:
             return func(*args, **kwargs)
         try:
             if types and any(map(_unwraps_itself, types)):
@@ -298,7 +263,7 @@ class _Mode(compat.Mode):
         try:
             is_one = type(result) is torch.Tensor
             any_bad = is_bad(result) if is_one else any(map(is_bad, floats_in(result)))
-            if any_bad or self._session.wants_every_op:
+            if any_bad or self._context.wants_every_op:
                 call = Call(func, operator, Call.ordered(operator, args, kwargs), {})
                 tracer.look(call, operator, result)
         except Exception as error:
@@ -324,6 +289,30 @@ def _saved(tensor: Any) -> Any:
         return tensor.clone()
     earlier.forget_values()
     return earlier
+
+
+@Shared
+def _hooks(undo: Undo) -> None:
+    undo.register(torch.nn.modules.module.register_module_buffer_registration_hook, _buffer_set)
+    for name in "numpy", "tolist":
+        wrap(undo, torch.Tensor, name, "torch", _escape)
+
+
+def _escape(tracer: TorchTracer, convert: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    result = convert(tensor, *args, **kwargs)
+    with tracer.context.containing(convert.__name__):
+        if tracer.context.is_on and is_bad(tensor) and (operand := tracer.operand(tensor)):
+            tracer.recorder.escaped(tracer.looking(convert.__name__), operand)
+    return result
+
+
+def _buffer_set(module: Any, name: str, tensor: Any) -> None:
+    """A buffer that is replaced, not written in place. A first value may well be a placeholder."""
+    tracer = (session := current()) and session.tracers.get("torch")
+    if tracer and tracer.context.is_on and tensor is not None:
+        with tracer.context.containing(f"the assignment to {name}"):
+            if compat.buffers_of(module).get(name) is not None:
+                tracer.recorder.replaced_buffer(tensor, name)
 
 
 TRACER = TorchTracer

@@ -1,38 +1,31 @@
-"""The guard's kit for torch."""
+"""torch's models, optimizers and scalers, for the tracer and the guard."""
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
-import re
+import operator
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch.optim import optimizer as optimizers
 
+from ...base.patching import Undo
 from ...base.private import always
-from ...checks import scan
-from ...report.render.summary import largest
-from ...torch import MasterWeights
-from ...tracing.training import is_bad
 from ...training import events
-from ...training.adapter import Context, F, Kit, Settings, Undo
-from ...training.scalers import Scaler, or_else
+from ...training.adapter import F, Settings, TrainingAdapter
+from ...training.scalers import ScalerAdapter, or_else
 from ..transformers import compat as accelerate_compat
-from . import compat
+from . import compat, graphs, hooks, parallel
+from .adapter import optimizer_parameters
+from .master_weights import MasterWeights
 
-_DIVIDES = re.compile("Div|Reciprocal|NllLoss|LinalgVectorNorm|Std")
-_HAS_A_DOMAIN = re.compile(rf"{_DIVIDES.pattern}|Log[12B]|Xlogy|Sqrt|Rsqrt|Pow|Acos|Asin|Atanh")
 _DIVISORS = ("exp_avg_sq", "square_avg", "sum", "exp_inf", "row_var", "col_var", "variance")
 
 
-class TorchScaler(Scaler):
+class TorchScaler(ScalerAdapter):
     def is_on(self) -> bool:
         return bool(self.scaler.is_enabled())
 
@@ -47,7 +40,7 @@ class TorchScaler(Scaler):
     def will_skip(self, optimizer: Any) -> bool:
         return compat.scaler_will_skip(self.scaler, optimizer)
 
-    @or_else(Scaler.let_it_look)
+    @or_else(ScalerAdapter.let_it_look)
     def forgo(self, optimizer: Any, *, backs_off: bool) -> None:
         compat.record_step(self.scaler, optimizer, found_inf=backs_off)
 
@@ -55,7 +48,7 @@ class TorchScaler(Scaler):
         compat.forget_step(self.scaler)
 
 
-class TorchKit(Kit):
+class TorchTraining(TrainingAdapter):
     name, wrapped_child = "torch", compat.COMPILED_CHILD
     children_of = staticmethod(compat.children_of)
     parameters_of = staticmethod(compat.parameters_of)
@@ -63,7 +56,23 @@ class TorchKit(Kit):
     statistics = "running_mean", "running_var"
     tensor, model, optimizer = torch.Tensor, torch.nn.Module, torch.optim.Optimizer
     scaler, scaler_adapter = torch.amp.GradScaler, TorchScaler
-    steps, clears, model_clears = ("step",), ("zero_grad",), "zero_grad"
+    parameter, generators = torch.nn.Parameter, (torch.Generator,)
+    gradient = staticmethod(operator.attrgetter("grad"))
+    steps, optimizer_clears, model_clears = ("step",), "zero_grad", "zero_grad"
+
+    def hook_backward(self, undo: Undo) -> None:
+        events.hook(undo, self, torch.autograd, "backward", hooks.backward)
+
+    def hook_updates(self, undo: Undo) -> None:
+        hooks.updates(undo)
+
+    def hook_stray_steps(self, undo: Undo, optimizer: Any, allows: Callable[[], bool]) -> None:
+        def before(*_: Any) -> None:
+            if not allows():
+                for parameter in self.parameters(optimizer):
+                    self.drop_gradient(parameter)
+
+        undo.register(optimizer.register_step_pre_hook, before)
 
     def bare(self, model: Any) -> Any:
         if isinstance(model, (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)):
@@ -74,15 +83,13 @@ class TorchKit(Kit):
     def bundle(self, models: Mapping[str, Any]) -> Any:
         return compat.bundle(models)
 
-    def on_output(self, module: Any, hook: Callable[[Any], None]) -> Undo:
+    def on_output(self, undo: Undo, module: Any, hook: Callable[[Any], None]) -> None:
         def heard(_: Any, __: Any, output: Any) -> None:
             if not torch.compiler.is_compiling():
                 hook(output)
 
-        if isinstance(module, torch.jit.ScriptModule):  # It takes no hooks.
-            return lambda: None
-        remove: Undo = module.register_forward_hook(heard).remove
-        return remove
+        if not isinstance(module, torch.jit.ScriptModule):  # It takes no hooks.
+            undo.register(module.register_forward_hook, heard)
 
     def require_support(self, model: Any) -> None:
         if compat.is_joined(model):
@@ -118,15 +125,6 @@ class TorchKit(Kit):
             elif all(step or n == 1 for n, step in zip(tensor.shape, tensor.stride(), strict=True)):
                 tensor.data.copy_(values)
 
-    def from_numpy(self, values: NDArray[Any], device: str) -> Any:
-        dtype = getattr(torch, values.dtype.name)
-        if not values.size:
-            return torch.empty(values.shape, dtype=dtype)
-        tensor = torch.from_numpy(values.reshape(-1).view(np.uint8)).view(dtype)
-        with contextlib.suppress(RuntimeError, AssertionError):  # The device may not be here.
-            tensor = tensor.to(device)
-        return tensor.reshape(values.shape)
-
     def inner(self, optimizer: Any) -> Any:
         package = type(optimizer).__module__.partition(".")[0]
         if package == "accelerate":
@@ -155,79 +153,61 @@ class TorchKit(Kit):
             optimizer.state.get(own, {}),
         )
 
-    def save(self, optimizer: Any) -> Undo:
+    def updated(self, optimizer: Any) -> Iterator[tuple[str, Any, Mapping[str, Any]]]:
+        states = getattr(optimizer, "state", {})
+        return ((key, p, states.get(p, {})) for key, p in optimizer_parameters(optimizer))
+
+    def save(self, optimizer: Any) -> Callable[[], None]:
         unique = {id(p): p for p in (*self.parameters(optimizer), *_updated(optimizer))}
         weights = [(p, p.detach().clone()) for p in unique.values()]
         state = {key: copy.deepcopy(value) for key, value in optimizer.state.items()}
 
-        def undo() -> None:
+        def restore() -> None:
             for parameter, values in weights:
                 self.write(parameter, values)
-            optimizer.state.clear()
-            optimizer.state.update(state)
+            optimizer.state.clear()  # First, so that the copy needs no more memory.
+            optimizer.state.update({key: copy.deepcopy(value) for key, value in state.items()})
 
-        return undo
+        return restore
 
     def zero_gradient(self, parameter: Any) -> None:
-        if parameter.grad is not None:
-            parameter.grad.detach().zero_() if not parameter.grad.is_sparse else _drop(parameter)
+        if parameter.grad is not None and parameter.grad.is_sparse:
+            self.drop_gradient(parameter)
+        elif parameter.grad is not None:
+            parameter.grad.detach().zero_()
 
-    @contextlib.contextmanager
-    def replaying(self, parameters: Sequence[Any], guarded: Sequence[Any]) -> Iterator[None]:
-        gradients = {id(p): (p, p.grad) for p in parameters}
-        own = {id(each) for o in guarded for each in (o, getattr(o, "_optimizer", None))}
+    def drop_gradient(self, parameter: Any) -> None:
+        parameter.grad = None
 
-        def hold_back(optimizer: Any, *_: Any) -> None:
-            """An optimizer that the guard was not given must not step twice."""
-            if id(optimizer) not in own:
-                for parameter in _updated(optimizer):
-                    _drop(parameter)
-
-        for parameter in parameters:
-            _drop(parameter)
-        try:
-            with contextlib.ExitStack() as undo:
-                undo.enter_context(optimizers.register_optimizer_step_pre_hook(hold_back))
-                # These count calls, and may lie before the point that the replay stops at.
-                events.hold_still(undo, torch.optim.lr_scheduler.LRScheduler, "step")
-                if (
-                    accelerate := sys.modules.get("accelerate")
-                ) and accelerate.state.is_initialized():
-                    events.hold_still(undo, accelerate.Accelerator, accelerate_compat.counter())
-                yield
-        finally:
-            for parameter, gradient in gradients.values():
-                parameter.grad = gradient
-
-    def modes(self, parameters: Sequence[Any]) -> Context:
-        return functools.partial(_in_modes, *_modes(), [(p, p.requires_grad) for p in parameters])
+    def note_refused(self, optimizer: Any) -> None:
+        compat.note_step(optimizer)
 
     def no_grad(self) -> AbstractContextManager[Any]:
         context: AbstractContextManager[Any] = torch.no_grad()
         return context
 
-    def backstop(self, optimizer: Any, allows: Callable[[], bool]) -> AbstractContextManager[Any]:
-        def before(*_: Any) -> None:
-            if not allows():  # torch's optimizers pass over a parameter with no gradient.
-                for parameter in self.parameters(optimizer):
-                    _drop(parameter)
+    def modes(self, parameters: Sequence[Any]) -> Callable[[Undo], None]:
+        devices = filter(None, ("cpu", compat.accelerator()))
+        casts = [(d, torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in devices]
+        needs = [(p, p.requires_grad) for p in parameters]
+        return functools.partial(_enter_modes, torch.is_grad_enabled(), casts, needs)
 
-        return _PreHook(optimizer, before)
+    def prepare_replay(self, undo: Undo, parameters: Sequence[Any]) -> None:
+        for parameter in parameters:
+            undo.add(setattr, parameter, "grad", parameter.grad)
+            self.drop_gradient(parameter)
+        # These count calls, and may lie before the point that the replay stops at.
+        events.mute_in_replays(undo, self, torch.optim.lr_scheduler.LRScheduler, "step")
+        if (accelerate := sys.modules.get("accelerate")) and accelerate.state.is_initialized():
+            events.mute_in_replays(undo, self, accelerate.Accelerator, accelerate_compat.counter())
+        ddp = torch.nn.parallel.DistributedDataParallel
+        events.hook(undo, self, ddp, "forward", parallel.alone_in_replays)
 
-    def dropped(self, optimizer: Any) -> None:
-        compat.note_step(optimizer)
+    def recover(self, model: Any) -> None:
+        parallel.reset_shards([module for _, module in self.modules(model)])
 
     def fingerprint(self, loss: Any) -> Hashable:
-        """The graph's nodes, and what is amiss in the tensors that they have saved."""
-        waiting, seen, found = [loss.grad_fn], {None}, []
-        while waiting:
-            if (node := waiting.pop()) not in seen:
-                seen.add(node)
-                waiting += [following for following, _ in node.next_functions]
-                saved = compat.saved_tensors(node)
-                found.append((node.name(), *(_amiss(node.name(), each) for each in saved)))
-        # A compiled function is one node, whatever went wrong inside it.
-        return None if any("Compiled" in str(each[0]) for each in found) else hash(tuple(found))
+        return graphs.fingerprint(loss)
 
     def uncompiled(self, function: F, *, recursive: bool = True) -> F:
         disabled: F = torch.compiler.disable(function, recursive=recursive)
@@ -245,17 +225,6 @@ class TorchKit(Kit):
             torch.get_device_module().set_rng_state(state["accelerator"])
 
 
-class _PreHook:
-    def __init__(self, optimizer: Any, hook: Any) -> None:
-        self._optimizer, self._hook = optimizer, hook
-
-    def __enter__(self) -> None:
-        self._handle = self._optimizer.register_step_pre_hook(self._hook)
-
-    def __exit__(self, *_: object) -> None:
-        self._handle.remove()
-
-
 def _groups(optimizer: Any) -> Any:
     """Asking a MasterWeights for its groups would make it copy the gradients."""
     return (
@@ -267,55 +236,22 @@ def _updated(optimizer: Any) -> list[Any]:
     return [parameter for group in _groups(optimizer) for parameter in group["params"]]
 
 
-def _drop(parameter: Any) -> None:
-    parameter.grad = None
-
-
-def _amiss(node: str, tensor: Any) -> Hashable:
-    """A sum of losses saves nothing, so each term must show by itself whether it is the bad one."""
-    if tensor is None or not _HAS_A_DOMAIN.match(node):
-        return is_bad(tensor)
-    return tuple(
-        (s.first_bad is not None, s.num_zero > 0, (s.min or 0) < 0, largest(s) >= 1)[
-            : 2 if _DIVIDES.match(node) else 4 if node.startswith("A") else 3
-        ]
-        for s in scan([tensor]).values()
-    )
-
-
 def _started_accelerator() -> Any:
     """Asking for a GPU's random state would otherwise start it."""
     module = compat.accelerator() and sys.modules.get(f"torch.{compat.accelerator()}")
     return module if module and getattr(module, "is_initialized", lambda: True)() else None
 
 
-def _modes() -> tuple[bool, list[tuple[str, bool, Any]]]:
-    devices = filter(None, ("cpu", compat.accelerator()))
-    casts = [(d, torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in devices]
-    return torch.is_grad_enabled(), casts
+def _enter_modes(
+    gradients: bool, casts: list[tuple[str, bool, Any]], needs: list[tuple[Any, bool]], undo: Undo
+) -> None:
+    undo.enter(torch.set_grad_enabled(gradients))
+    for device, is_on, dtype in casts:
+        if is_on or torch.is_autocast_enabled(device):
+            undo.enter(torch.autocast(device, dtype, is_on))
+    for parameter, needed in needs:
+        undo.add(parameter.requires_grad_, parameter.requires_grad)
+        parameter.requires_grad_(needed)
 
 
-@contextlib.contextmanager
-def _in_modes(
-    gradients: bool, casts: list[tuple[str, bool, Any]], needs: list[tuple[Any, bool]]
-) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.set_grad_enabled(gradients))
-        for device, is_on, dtype in casts:
-            if is_on or torch.is_autocast_enabled(device):
-                stack.enter_context(torch.autocast(device, dtype, is_on))
-        for parameter, needed in needs:
-            stack.callback(parameter.requires_grad_, parameter.requires_grad)
-            parameter.requires_grad_(needed)
-        yield
-
-
-def _backward(backward: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
-    if compat.running_pass() == -1:  # Reentrant checkpointing has passes of its own.
-        given = tensors if isinstance(tensors, (list, tuple)) else [tensors]
-        events.backward([x for x in given if isinstance(x, torch.Tensor) and x.numel() == 1])
-    return backward(tensors, *args, **kwargs)
-
-
-KIT = TorchKit()
-KIT.ears = events.Ears(KIT, torch.autograd, _backward, ("step",))
+TRAINING = TorchTraining()

@@ -6,9 +6,9 @@ import itertools
 import json
 import os
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,8 +18,9 @@ from ...checkpoints.formats import safetensors
 from ...checkpoints.stream import Stream
 from ...report import storage
 from ...training.recording import Recording
-from . import encoding, incident
-from .incident import Incident
+from . import encoding
+
+T = TypeVar("T")
 
 VERSION = 1
 
@@ -28,35 +29,36 @@ _PARTS = ("args", "kwargs", "random")
 _DTYPES = {name: code for code, name in safetensors.DTYPES.items() if code[:2] not in ("F4", "F6")}
 
 
-def save(folder: Path, what: Incident, recording: Recording) -> Path:
-    """The incident's own folder appears whole, or not at all."""
+def files_of(incident: Mapping[str, Any], recording: Recording) -> dict[str, list[Any]]:
+    """Each file's bytes, in pieces."""
     encoder = encoding.Encoder()
     values = recording.args, recording.kwargs, recording.random
-    data = {
-        "version": VERSION,
-        **incident.to_data(what),
-        "report": json.loads(what.report.to_json()),
-        **{part: encoder.encode(value, part) for part, value in zip(_PARTS, values, strict=True)},
-    }
+    parts = {part: encoder.encode(value, part) for part, value in zip(_PARTS, values, strict=True)}
+    record = json.dumps({"version": VERSION, **incident, **parts}, allow_nan=False)
+    return {_RECORD: [record.encode()], _TENSORS: _as_safetensors(encoder.arrays)}
+
+
+def write(folder: Path, name: str, files: Mapping[str, list[Any]]) -> Path:
+    """The incident's own folder appears whole, or not at all."""
     folder.mkdir(parents=True, exist_ok=True)
     with storage.drafted(folder) as private:
         draft = private / "incident"  # With the usual permissions, which the other lacks.
         draft.mkdir()
-        _write(draft / _RECORD, [json.dumps(data, allow_nan=False).encode()])
-        _write(draft / _TENSORS, _as_safetensors(encoder.arrays))
-        name = f"step-{what.step:08}" + ("" if what.rank is None else f"-rank{what.rank}")
+        for file, parts in files.items():
+            _write(draft / file, parts)
         paths = (folder / (f"{name}-{n}" if n > 1 else name) for n in itertools.count(1))
         return Path(shutil.move(draft, next(path for path in paths if not path.exists())))
 
 
-def load(path: Path) -> Incident:
+def load(path: Path, make: Callable[[Mapping[str, Any], Path, Callable[[str], Any]], T]) -> T:
+    """``make`` is given the record, the folder, and what reads the arguments or random state."""
     folder = _locate(path)
     data = storage.parse((folder / _RECORD).read_bytes(), "incident", VERSION)
     try:
         blobs = _read_safetensors(folder / _TENSORS)
         for part in _PARTS:
             encoding.decode(storage.field(data, part, dict), blobs, native=False)
-        return incident.from_data(data, folder, lambda part: encoding.decode(data[part], blobs))
+        return make(data, folder, lambda part: encoding.decode(data[part], blobs))
     except UnreadableError as error:
         raise ValueError(f"{folder / _TENSORS} cannot be read: {error.reason}") from None
     except (ValueError, KeyError, TypeError, RecursionError) as error:

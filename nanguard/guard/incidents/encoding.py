@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import importlib
 import math
 import types
 from collections.abc import Mapping
@@ -13,12 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ...base import framework_table
 from ...base.errors import UnreadableError, warn
 from ...devices import dispatch
 from ...devices.formats import FORMATS
 from ...devices.protocol import Buffer
 from ...tensors import frameworks, nest
-from ...training import adapter as kits
 
 _DEEPEST = 32
 
@@ -139,11 +138,7 @@ def _generator(state: Any) -> Any:
 
 
 def _native(array: NDArray[Any], data: Mapping[str, Any]) -> Any:
-    if data.get("framework") == "jax":
-        return importlib.import_module("jax.numpy").asarray(array)
-    if data.get("framework") not in kits.NAMES:
-        return array
-    tensor = kits.named(data["framework"]).from_numpy(array, data.get("device", "cpu"))
-    if data.get("requires_grad"):
-        tensor.requires_grad = True
-    return tensor
+    if (name := data.get("framework")) not in framework_table.having("tracer"):
+        return array  # Such as a table's values.
+    device, requires_grad = data.get("device", "cpu"), bool(data.get("requires_grad"))
+    return frameworks.named(name).from_numpy(array, device, requires_grad)

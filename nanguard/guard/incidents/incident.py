@@ -44,7 +44,7 @@ class Incident:
         """Reads a dump: one incident's folder, or the ``dump_dir``, for the latest in it."""
         from . import dump
 
-        return dump.load(Path(path).expanduser())
+        return dump.load(Path(path).expanduser(), _from_data)
 
     @functools.cached_property
     def args(self) -> tuple[Any, ...]:
@@ -103,7 +103,7 @@ def to_data(incident: Incident) -> dict[str, Any]:
     return {**plain, "finding": incident.finding and findings.to_data(incident.finding)}
 
 
-def from_data(data: Mapping[str, Any], path: Path, read: Callable[[str], Any]) -> Incident:
+def _from_data(data: Mapping[str, Any], path: Path, read: Callable[[str], Any]) -> Incident:
     finding = storage.field(data, "finding", dict, NoneType)
     return Incident(
         **{name: storage.field(data, name, *kinds) for name, kinds in _PLAIN.items()},

@@ -18,15 +18,17 @@ from ...report import Report
 from ...report.finding import Event, Finding
 from ...report.render.summary import largest, number
 from ...tensors import frameworks
-from ...tracing.training import is_bad
-from ...training.adapter import Kit, Settings
-from ...training.model_state import Subject
+from ...tracing.causes import Cause, Code
+from ...training.adapter import Settings
+from ...training.model_state import ModelState
+from ...training.values import is_bad
 
 
-def explain(subject: Subject, kit: Kit, optimizer: Any, step: int) -> tuple[Report, Finding] | None:
-    parameters, names = kit.parameters(optimizer), subject.names()
-    weights = subject.bad_parameters(parameters)
-    states = {id(p): kit.settings(optimizer, p).state for p in weights[:1] or parameters}
+def explain(train: ModelState, optimizer: Any, step: int) -> tuple[Report, Finding] | None:
+    adapter = train.adapter
+    parameters, names = adapter.parameters(optimizer), train.names()
+    weights = train.bad_parameters(parameters)
+    states = {id(p): adapter.settings(optimizer, p).state for p in weights[:1] or parameters}
     bad_state = {
         (key, slot): tensor
         for key, state in states.items()
@@ -41,18 +43,20 @@ def explain(subject: Subject, kit: Kit, optimizer: Any, step: int) -> tuple[Repo
     report = scan(tensors)
 
     parameter = culprits[0]
-    name, settings = names[id(parameter)], kit.settings(optimizer, parameter)
-    gradient = None if parameter.grad is None else stats(parameter.grad)
+    name, settings = names[id(parameter)], adapter.settings(optimizer, parameter)
+    gradient = None if (own := adapter.gradient(parameter)) is None else stats(own)
     slots = {slot: stats(t) for (key, slot), t in bad_state.items() if key == id(parameter)}
     output = next(iter(report.bad.values()))
-    if subject.had_nan(parameter):
-        phase, cause = "input", f"{quoted(name)} held NaN when the guard was made"
+    if train.had_nan(parameter):
+        text = f"{quoted(name)} held NaN when the guard was made"
         hint = "check how it is initialised, or the checkpoint that it came from"
+        phase, cause = "input", Cause(Code.BAD_WEIGHTS, text, hint)
     elif gradient is None and weights:
-        phase, cause = "input", f"{quoted(name)} has no gradient, so other code wrote this to it"
+        text = f"{quoted(name)} has no gradient, so other code wrote this to it"
         hint = "look at what changes it between the steps"
+        phase, cause = "input", Cause(Code.BAD_WEIGHTS, text, hint)
     else:
-        phase, (cause, hint) = "optimizer", _cause(name, output, gradient, slots, settings)
+        phase, cause = "optimizer", _cause(name, output, gradient, slots, settings)
 
     site = stack.here("")
     file, line = site.line or site.inside or (None, None)
@@ -61,8 +65,9 @@ def explain(subject: Subject, kit: Kit, optimizer: Any, step: int) -> tuple[Repo
     place = op, phase, module, file, line
     finding = Finding(
         *place,
-        cause=cause,
-        hint=hint,
+        code=cause.code.value,
+        cause=cause.text,
+        hint=cause.hint,
         step=step,
         rank=frameworks.rank(),
         kind=kind,
@@ -76,38 +81,47 @@ def explain(subject: Subject, kit: Kit, optimizer: Any, step: int) -> tuple[Repo
 
 def _cause(
     name: str, output: Stats, gradient: Stats | None, slots: dict[str, Stats], settings: Settings
-) -> tuple[str, str]:
+) -> Cause:
     dtype, size = output.dtype, largest(gradient) if gradient else 0.0
     limits = range_of(FORMATS[dtype])
     wider = "keep the weights in float32, as nanguard.torch.MasterWeights does"
     if not math.isfinite(settings.rate):
-        return f"the learning rate for {quoted(name)} is {settings.rate}", "check the schedule"
+        return Cause(
+            Code.BAD_LEARNING_RATE,
+            f"the learning rate for {quoted(name)} is {settings.rate}",
+            "check the schedule",
+        )
     if slots and size * size > limits.largest:
-        return (
+        return Cause(
+            Code.OVERFLOW,
             f"the gradient of {quoted(name)} reaches {number(size)}, whose square overflows "
             f"{dtype} in the optimizer's {next(iter(slots))}",
             "clip the gradients" + (f", or {wider}" if FORMATS[dtype].size < 4 else ""),
         )
     if slots:
-        return (
+        return Cause(
+            Code.BAD_OPTIMIZER_STATE,
             f"the optimizer's {next(iter(slots))} for {quoted(name)} is not finite, though the "
             f"gradient is (largest magnitude {number(size)})",
             "check the optimizer's settings, and any state that was loaded into it",
         )
     if settings.epsilon is not None and settings.epsilon <= limits.underflow:
         rounded = f", which is 0 in {dtype}" if settings.epsilon else ""
-        return (
+        return Cause(
+            Code.EPSILON_UNDERFLOW if settings.epsilon else Code.DIVISION_BY_ZERO,
             f"eps is {settings.epsilon:g}{rounded}, so the update of {quoted(name)} divides by "
             "zero where its gradient is zero or tiny",
             f"raise eps, or {wider}" if settings.epsilon else "use an eps above 0",
         )
     figures = f"the learning rate is {settings.rate:g}, and its gradient reaches {number(size)}"
     if not output.num_nan:
-        return (
+        return Cause(
+            Code.OVERFLOW,
             f"the update took {quoted(name)} beyond {dtype}: {figures}",
             "lower the learning rate",
         )
-    return (
+    return Cause(
+        Code.UNKNOWN,
         f"the update made NaN in {quoted(name)} from a finite gradient: {figures}",
         "run the step under nanguard.explain, which also traces the optimizer's operations",
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Hashable
 from dataclasses import dataclass
+from pathlib import Path
 
 from .incident import Incident
 
@@ -18,11 +19,11 @@ class _Culprit:
     count: int = 1
 
 
-class History:
+class Incidents:
     """A signature is what can be seen of a fault without a replay."""
 
     def __init__(self) -> None:
-        self.incidents: list[Incident] = []
+        self.kept: list[Incident] = []
         self._by_signature: dict[Hashable, _Culprit] = {}
         self._by_place: dict[Hashable, _Culprit] = {}
         self._last: tuple[Hashable, _Culprit] | None = None
@@ -53,6 +54,12 @@ class History:
         culprit = self._by_place.setdefault(_place(signature, incident), _Culprit(incident, 0))
         return self._add(signature, culprit, incident)
 
+    def set_path(self, step: int, path: Path) -> None:
+        """For a dump that was written late."""
+        for place, each in enumerate(self.kept):
+            if each.step == step and each.count == 1 and each.path is None:
+                self.kept[place] = dataclasses.replace(each, path=path)
+
     def _add(self, signature: Hashable, culprit: _Culprit, incident: Incident) -> Incident:
         culprit.count += 1
         first = culprit.first
@@ -64,10 +71,10 @@ class History:
             count=culprit.count,
         )
         self._by_signature[signature], self._last = culprit, (signature, culprit)
-        self.incidents.append(incident)
-        if len(self.incidents) > MOST_INCIDENTS:  # A repeat says the least, so it goes first.
-            earlier = self.incidents[:-1]
-            del self.incidents[next((n for n, each in enumerate(earlier) if each.count > 1), 0)]
+        self.kept.append(incident)
+        if len(self.kept) > MOST_INCIDENTS:  # A repeat says the least, so it goes first.
+            earlier = self.kept[:-1]
+            del self.kept[next((n for n, each in enumerate(earlier) if each.count > 1), 0)]
         for table, most in (self._by_signature, _MOST_SIGNATURES), (self._by_place, MOST_INCIDENTS):
             if len(table) > most:
                 del table[next(iter(table))]

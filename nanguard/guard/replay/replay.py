@@ -2,189 +2,163 @@
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
-from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from ...base import stack as places
-from ...base.errors import printable, quoted
+from ...base import listeners, stack
+from ...base.failures import pass_on_signals, problem_of
+from ...base.patching import Undo
 from ...base.private import Unsupported
-from ...checks import scan
-from ...report.finding import Finding
+from ...base.ranks import Lockstep
+from ...devices.protocol import Stats
 from ...tensors import nest
-from ...tracing.training import is_bad
-from ...training import events, randomness
-from ...training.model_state import Named, Subject, bad_tally
-from ...training.recording import Buffers, Recording
-from ...training.scalers import Scaler
-
-if TYPE_CHECKING:
-    from ...tracing.session import Harm
-
-
-class Outcome(NamedTuple):
-    finding: Finding | None
-    note: str = ""
-    is_deliberate: bool = False
-    """The value is an Inf that the program wrote as such."""
+from ...tracing.harm import Harm
+from ...tracing.options import Options
+from ...tracing.session import Session
+from ...training import adapter as adapters
+from ...training import attributes
+from ...training.recording import Recording
+from ...training.scalers import ScalerAdapter
+from ...training.state import TrainState
+from ...training.values import Named, gradients_in, is_bad
+from .outcome import Outcome
 
 
 class _Arrived(BaseException):
     """Not an Exception, which the program might catch."""
 
 
-class Replay(events.Listener):
+class _Abandoned(BaseException):
+    """Another rank has left the replay."""
+
+
+class Replay(listeners.Listener):
     """``stop`` is the number of the step to stop short of. Those before it are passed over."""
 
     is_replay = True
 
-    def __init__(self, subject: Subject, step: int, stop: int | None = None) -> None:
-        from ...tracing.options import Options
-        from ...tracing.session import Session
-
-        self.optimizers, self._subject = subject.optimizers, subject
-        self._stop, self._reached = stop, 0
-        self._session = Session(subject.model, Options.silent())
-        self._session.set_step(step)
+    def __init__(
+        self,
+        train: TrainState[Any],
+        step: int,
+        stop: int | None,
+        lockstep: Lockstep,
+        bad_arguments: Mapping[str, Stats],
+    ) -> None:
+        self.optimizers, self._train, self._lockstep = train.optimizers, train, lockstep
+        self._stop, self._requests = stop, 0
+        self._session = session = Session(train.model, Options.silent())
+        session.context.set_step(step)
+        session.context.names.arguments = bad_arguments
+        session.recorder.before_collective = self._vote
         self._harm: Harm | None = None
         self._is_scaled = self._is_deliberate = False
 
     def run(
         self,
+        undo: Undo,
         recording: Recording,
-        buffers: Buffers,
-        scalers: Sequence[Scaler] = (),
-        results: Callable[[Any], Named] | None = None,
+        snapshot: Any,
+        scalers: Mapping[int, ScalerAdapter],
+        pick: Callable[[Any], Named],
     ) -> Outcome:
-        """Leaves all as it was. ``results`` picks the bad values from what the call returns."""
+        train, session = self._train, self._session
         try:
-            outcome = self._run(recording, buffers, scalers, results)
+            if train.optimizers:
+                attributes.keep(undo, (module for _, module in train.modules()))
+            train.rewind(undo, snapshot)
+            for scaler in scalers.values():
+                scaler.set_aside(undo)
+            args, kwargs = recording.rewind(undo)
+            listeners.listen(undo, self)
+            session.start(undo)
+            note = self._run(functools.partial(recording.function, *args, **kwargs), pick)
         except Unsupported as error:
             return Outcome(None, f"The step was not replayed: {error}.")
-        if outcome.finding is None and (summary := self._session.gaps.summary()):
-            return Outcome(None, f"The replay found no culprit, but {summary}.")
-        return outcome
+        if self._harm is not None:
+            return Outcome(self._harm.finding, "", self._is_deliberate)
+        if summary := session.context.gaps.summary():
+            note = f"The replay found no culprit, but {summary}."
+        return Outcome(None, note or "The fault did not repeat when the step was replayed.")
 
-    def _run(
-        self,
-        recording: Recording,
-        buffers: Buffers,
-        scalers: Sequence[Scaler],
-        results: Callable[[Any], Named] | None,
-    ) -> Outcome:
-        from ...tracing.attach import attached
-
-        subject, session = self._subject, self._session
-        args, kwargs = recording.arguments()
-        with contextlib.ExitStack() as stack:
-            stack.callback(randomness.restore, randomness.capture(subject.kit))
-            stack.callback(Buffers(subject).restore)
-            if subject.kit is not None:
-                parameters = subject.all_parameters()
-                stack.enter_context(subject.kit.replaying(parameters, subject.optimizers))
-            for context in (recording.modes(), *(scaler.set_aside() for scaler in scalers)):
-                stack.enter_context(context)
-            buffers.restore()
-            randomness.restore(recording.random)
-            stack.enter_context(self)
-            stack.enter_context(contextlib.closing(session))
-            stack.enter_context(attached(session))
-            try:
-                result = places.run_closure(lambda: recording.function(*args, **kwargs))
-                if results is not None:
-                    bad = results(result)
-                    self._assess(bad, "was returned in {}", at_end=True)
-                    made = (session.assess(tensor, name, "") for name, tensor in bad.items())
-                    self._is_deliberate = bool(self._harm) and not any(made)
-                self._assess_training(self.optimizers, "reached {}", at_end=True)
-            except _Arrived:
-                pass
-            except Unsupported:
+    def _run(self, function: Callable[[], Any], pick: Callable[[Any], Named]) -> str:
+        """Says why it could not finish, if it could not."""
+        adapter, session = self._train.adapter, self._session
+        own = adapter and session.tracers.get(adapter.name)
+        if self._lockstep.is_needed() and not (own and own.sees_ops) and adapter:
+            return "The step was not replayed, because its collectives cannot be seen."
+        try:
+            bad = pick(stack.run_closure(function))
+            self._assess(bad, "was returned in {}", at_end=True)
+            made = (session.harms.of_tensor(tensor, name, "") for name, tensor in bad.items())
+            self._is_deliberate = bool(bad and self._harm) and not any(made)
+            self._assess_training(self.optimizers, "reached {}", at_end=True)
+        except _Arrived:
+            pass
+        except (Exception, _Abandoned) as error:
+            if adapter is not None and self._train.model is not None:
+                adapter.recover(self._train.model)
+            if isinstance(error, Unsupported):
                 raise
-            except Exception as error:
-                self._harm = self._harm or session.crashes.harm_behind(error)
-                if self._harm is None:
-                    problem = printable(f"{type(error).__name__}: {error}"[:200])
-                    return Outcome(None, f"The replay raised {problem}")
-        if self._harm is None:
-            return Outcome(None, "The fault did not repeat when the step was replayed.")
-        return Outcome(_with_argument_named(self._harm.finding, recording), "", self._is_deliberate)
+            if isinstance(error, _Abandoned):
+                self._harm = self._harm or session.harms.sent
+                return "The replay stopped, because another rank could not go on with it."
+            pass_on_signals(error)
+            self._harm = self._harm or session.crashes.harm_behind(error)
+            return f"The replay raised {problem_of(error)}"
+        return ""
 
-    def backward(self, losses: Sequence[Any]) -> None:
+    def before_backward(self, losses: Sequence[Any]) -> None:
         if not self._is_scaled:
             self._assess_losses(losses)
 
-    def scaled(self, scaler: Scaler, loss: Any) -> None:
+    def scaled(self, scaler: Any, loss: Any) -> None:
         self._is_scaled = True
         self._assess_losses([leaf.value for leaf in nest.walk(loss)])
 
-    def unscaled(self, scaler: Scaler, gradients: Any, found_inf: Any) -> None:
-        if self._reach():
-            named = {leaf.name: leaf.value for leaf in nest.walk(gradients, gradients=True)}
-            self._assess(named, f"reached {{}} with the loss scale at {scaler.scale():g}")
+    def unscaled(self, scaler: Any, gradients: Any, found_inf: Any) -> None:
+        self._requests += 1
+        if self._requests == self._stop:
+            self._assess(gradients_in(gradients), f"reached {{}} {_scale_of(scaler)}")
             self._assess_training([], "")
             raise _Arrived
 
-    def reaches_step(self, optimizer: Any) -> None:
-        self._reach()
+    def step_requested(self, optimizer: Any, *, has_closure: bool) -> None:
+        self._requests += 1
 
-    def allows(self, optimizer: Any, scaler: Scaler | None) -> bool:
-        if self._reached != self._stop:
+    def allows_step(self, optimizer: Any, scaler: Any) -> bool:
+        if self._requests != self._stop:
             return False
-        how = f"with the loss scale at {scaler.scale():g}" if scaler else "at the optimizer's step"
+        how = "at the optimizer's step" if scaler is None else _scale_of(scaler)
         self._assess_training([optimizer, *self.optimizers], f"reached {{}} {how}")
         raise _Arrived
 
-    def _reach(self) -> bool:
-        self._reached += 1
-        return self._reached == self._stop
+    def before_update(self, optimizer: Any) -> None:
+        """An optimizer that the guard was not given must not step twice."""
+        adapter = adapters.of(optimizer)
+        for parameter in () if optimizer in self.optimizers else adapter.parameters(optimizer):
+            adapter.drop_gradient(parameter)
+
+    def _vote(self) -> None:
+        if not self._lockstep.all_are_here():
+            raise _Abandoned
 
     def _assess_losses(self, losses: Sequence[Any]) -> None:
         for loss in losses:
             self._assess({"loss": loss}, "reached the loss")
 
     def _assess_training(self, optimizers: Sequence[Any], what: str, at_end: bool = False) -> None:
-        subject = self._subject
-        self._harm = self._harm or self._session.sent  # What comes back has lost its trail.
-        self._assess(subject.bad_buffers(subject.slots()), "reached the buffer {}", at_end)
-        self._assess(subject.gradients(optimizers), what, at_end)
+        self._harm = self._harm or self._session.harms.sent  # What comes back has lost its trail.
+        self._assess(self._train.bad_buffers(), "reached the buffer {}", at_end)
+        self._assess(self._train.gradients(optimizers), what, at_end)
 
     def _assess(self, tensors: Named, what: str, at_end: bool = False) -> None:
         for name, tensor in tensors.items():
             if self._harm is None and (is_bad(tensor) or isinstance(tensor, float)):
-                harm = self._session.assess(tensor, name, what.format(name), any_inf=True)
+                harm = self._session.harms.of_tensor(tensor, name, what.format(name), any_inf=True)
                 self._harm = harm.ending_at(None) if harm and at_end else harm
 
 
-def _with_argument_named(finding: Finding, recording: Recording) -> Finding:
-    """The tracer does not know the function's arguments."""
-    from ...tracing.causes.rules import UNTRACED
-
-    if UNTRACED not in finding.cause:
-        return finding
-    names = [
-        name for name, stats in scan(recording.tensors()).bad.items() if stats == finding.output
-    ]
-    if len(names) != 1:
-        return finding
-    cause = finding.cause.replace(UNTRACED, f"the argument {quoted(names[0])}")
-    return dataclasses.replace(finding, cause=cause)
-
-
-def excuse(
-    bad: Named, recording: Recording, replay: Callable[[], Outcome], excused: set[Hashable]
-) -> bool:
-    """Whether results hold only the -Inf by which a model rules out classes. It replays once."""
-    if not bad or recording.obstacle() or not all(map(_is_partly_minus_inf, bad.values())):
-        return False
-    if any(s.min or s.max or s.num_nan for s in scan(recording.tensors()).bad.values()):
-        return False  # An argument is bad, and is no mask.
-    if (key := frozenset(bad)) not in excused and replay().is_deliberate:
-        excused.add(key)
-    return key in excused
-
-
-def _is_partly_minus_inf(tensor: Any) -> bool:
-    tally = bad_tally(tensor)
-    return tally is not None and 0 < tally.finite == tally.numel - tally.neg_inf
+def _scale_of(scaler: Any) -> str:
+    return f"with the loss scale at {adapters.scaler(scaler).scale():g}"

@@ -13,20 +13,21 @@ import collections
 import dataclasses
 import itertools
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ...devices.protocol import Index
+from ...devices.protocol import Index, Tally
 from ...report import finding as findings
 from ...report.finding import Event
+from ...tensors import deliberate
 from ...tensors.views import unravel
-from .. import opnames
-from ..causes import rules
-from ..operands import Kinds, Operand
+from .. import causes, opnames
+from ..context import Context
+from ..operands import Kinds, Operand, Storage
 from ..ops import Op
-from . import probing
+from . import origins, probing
 from .ledger import Ledger, Mark, Trail, kinds_in, kinds_of
 from .probing import Mask, Shares
 
@@ -34,7 +35,8 @@ _FILLS = re.compile(
     r"full|fill|where|select|scalar_tensor|pad|put|scatter|set_?(item|value)|threshold|broadcast"
 )
 _UNTRACED = "data that was bad already: these values could not be followed all the way"
-_LITERAL = re.compile(r"\b(inf|infinity|nan)\b", re.IGNORECASE)
+_LITERALS = {"inf", "infinity", "nan"}
+_CAN_TURN = ("add", "sub", "mul", "div", "sum", "matmul")
 
 
 class Loose(NamedTuple):
@@ -45,15 +47,15 @@ class Loose(NamedTuple):
     outline: Hashable
 
 
-def outline(operand: Operand) -> Hashable:
+def _outline(operand: Operand) -> Hashable:
     """Enough to know the same bad values again, after a cast or a reshape."""
     return operand.stats.numel, operand.count, operand.tally.first_bad
 
 
 class Blame:
-    def __init__(self) -> None:
-        self.ledger = Ledger()
-        self.loose: collections.deque[Loose] = collections.deque(maxlen=32)
+    def __init__(self, context: Context) -> None:
+        self._context, self.ledger = context, Ledger()
+        self._loose: collections.deque[Loose] = collections.deque(maxlen=32)
         self._serials = itertools.count()
 
     def follow(self, op: Op, output: Operand, number: int) -> list[Mark]:
@@ -81,34 +83,66 @@ class Blame:
                 self.ledger.write(operand, marks)
         return marks
 
-    def escape(self, operand: Operand, op: Op) -> None:
-        for trail, kinds, _ in self.marks_of(operand, op):
-            self.loose.append(Loose(trail, kinds, outline(operand)))
+    def let_loose(self, operand: Operand, marks: Sequence[Mark], *, masks: bool = True) -> None:
+        kept = (mark for mark in marks if masks or not mark.trail.intended)
+        self._loose.extend(Loose(mark.trail, mark.kinds, _outline(operand)) for mark in kept)
 
-    def foresee(self, op: Op, cause: rules.Cause) -> Mark:
+    def foresee(self, op: Op, cause: causes.Cause, storages: Iterable[Storage]) -> None:
         """For memory whose content is not known yet, should it turn out to be bad."""
-        return Mark(self.trail(op, None, Kinds.NAN, cause, phase="input"), Kinds.ALL)
+        mark = None
+        for storage in (each for each in storages if each.size):
+            mark = mark or Mark(self.trail(op, None, Kinds.NAN, cause, phase="input"), Kinds.ALL)
+            self.ledger.put(storage.key, storage.anchor, [mark])
+
+    def has_known_origin(self, storage: Storage) -> bool:
+        marks = entry.marks if (entry := self.ledger.entries.get(storage.key)) else []
+        return any(mark.trail.origin.code not in causes.FORESEEN for mark in marks)
+
+    def inherit(self, op: Op, output: Operand, twin: Operand) -> list[Mark]:
+        """A compiled call's result gets the marks of the same result made op by op."""
+        marks = self.marks_of(twin, op)
+        if unexplained := output.kinds & ~kinds_of(marks):
+            marks.append(
+                Mark(self.trail(op, output, unexplained, causes.ONLY_COMPILED), unexplained)
+            )
+        self.ledger.write(output, marks)
+        return marks
+
+    def signalled(self, op: Op, category: str) -> Trail:
+        """The trail of an op of which only a floating-point flag is known."""
+        kernel, kinds = (
+            opnames.canonical(op.kernel),
+            Kinds.NAN if category == "invalid" else Kinds.INF,
+        )
+        trail = own = self.trail(op, None, kinds, causes.from_signal(category, kernel))
+        infinite = [e.trail for e in self._loose if e.kinds & Kinds.INF and not e.trail.intended]
+        if kinds is Kinds.NAN and kernel in _CAN_TURN and infinite:
+            trail = self.turned(infinite[-1], op, None).rivalled_by([own])
+        self._loose.append(Loose(trail, kinds, None))
+        return own
 
     def trail(
         self,
         op: Op,
         output: Operand | None,
         kinds: Kinds,
-        cause: rules.Cause,
+        cause: causes.Cause,
         *,
         phase: str | None = None,
         intended: bool = False,
         tolerated: bool = False,
     ) -> Trail:
-        origin = op.as_origin(output, kinds, cause, phase, brief=intended)
-        return Trail(origin, next(self._serials), intended, tolerated, op.is_skipped(output, phase))
+        origin = origins.describe(self._context, op, output, kinds, cause, phase, brief=intended)
+        is_silent = self._context.is_skipped(op, output, phase)
+        return Trail(origin, next(self._serials), intended, tolerated, is_silent)
 
     def made(self, op: Op, output: Operand, kinds: Kinds, where: Mask | None = None) -> Trail:
         """The op is the origin."""
         index = _first(output, kinds, where)
         if where is not None and index is not None and (kind_map := output.kind_map()) is not None:
             kinds = Kinds(int(kind_map[index]))
-        return self.trail(op, output, kinds, rules.explain(op, output, kinds, index))
+        evidence = causes.Evidence(op, output, kinds, index, self._context.lost_epsilon)
+        return self.trail(op, output, kinds, causes.explain(evidence))
 
     def turned(
         self, trail: Trail, op: Op, output: Operand | None, where: Mask | None = None
@@ -123,8 +157,11 @@ class Blame:
             )
             origin = dataclasses.replace(new.origin, chain=(mask, *new.origin.chain))
             return dataclasses.replace(new, origin=origin)
-        how = rules.turning(op, output, _first(output, Kinds.NAN, where)) if output else ""
-        event = trail.turned or op.event(f"became NaN in {op.title()}{how}")
+        how = ""
+        if output is not None:
+            index = _first(output, Kinds.NAN, where)
+            how = causes.turning(causes.Evidence(op, output, Kinds.NAN, index, None))
+        event = trail.turned or self._context.event(op, f"became NaN in {op.title()}{how}")
         return dataclasses.replace(trail, turned=event, tolerated=False)
 
     def _by_kind(self, op: Op, output: Operand, marks: list[Mark]) -> list[Mark]:
@@ -162,11 +199,11 @@ class Blame:
 
     def _entered(self, op: Op, operand: Operand, kinds: Kinds) -> list[Mark]:
         """Bad values that no op under this trace is known to have made."""
-        related = [each for each in reversed(self.loose) if each.kinds & kinds]
+        related = [each for each in reversed(self._loose) if each.kinds & kinds]
         is_fill = operand.is_number and _FILLS.search(opnames.plain(op.kernel))
-        same = [each for each in related if each.outline == outline(operand)]
+        same = [each for each in related if each.outline == _outline(operand)]
         line = op.site.inside or op.site.line
-        is_literal = line is not None and bool(_LITERAL.search(line.code()))
+        is_literal = line is not None and not _LITERALS.isdisjoint(map(str.lower, line.names()))
         if op.untracked and related:
             return _recalled(same or related, kinds, every=not same)
         if operand.is_number and not same:  # Any element of any of them, for all we know.
@@ -174,17 +211,14 @@ class Blame:
         if same and not is_fill and not (is_literal and operand.stats.numel == 1):
             return _recalled(same, kinds, every=False)
 
-        marks, tally = [], operand.tally
+        marks = []
         if infinite := kinds & Kinds.INF:
-            is_mask = operand.count == tally.numel or (
-                infinite is Kinds.NEG_INF
-                and (tally.zero == tally.finite or (op.enters and is_literal))
-            )
-            is_mask = is_mask and not operand.name  # A weight is never one.
-            # Log-probabilities and attention biases hold -Inf among ordinary values.
-            flags = {
-                "intended": is_mask,
-                "tolerated": is_mask or (infinite is Kinds.NEG_INF and not operand.name),
+            own = _with_only(infinite, operand.tally)
+            is_mask = deliberate.is_fill(own) or deliberate.is_additive_mask(own)
+            is_mask = is_mask or (deliberate.rules_out(own) and op.enters and is_literal)
+            flags = {  # A weight has a name, and is never a mask.
+                "intended": is_mask and not operand.name,
+                "tolerated": deliberate.may_be_meant(own) and not operand.name,
             }
             marks.append(Mark(self._input(op, operand, infinite, related, **flags), infinite))
         if kinds & Kinds.NAN:
@@ -196,12 +230,23 @@ class Blame:
     ) -> Trail:
         if operand.is_number and op.inputs:
             phase = None if any(not each.is_number for each in op.inputs) else "input"
-            return self.trail(op, None, kinds, rules.written(kinds), phase=phase, **flags)
+            return self.trail(op, None, kinds, causes.written(kinds), phase=phase, **flags)
         intended = flags.get("intended", False)
         index = None if intended else _first(operand, kinds, None)
-        cause = rules.written(kinds) if intended else rules.bad_input(op, operand, kinds, index)
+        argument = self._context.names.of_argument(operand.stats)
+        cause = (
+            causes.written(kinds)
+            if intended
+            else causes.bad_input(op, operand, kinds, index, argument)
+        )
         trail = self.trail(op.as_entry(), operand, kinds, cause, phase="input", **flags)
         return trail.rivalled_by([each.trail for each in related])
+
+
+def _with_only(infinite: Kinds, tally: Tally) -> Tally:
+    """As if the bad values that have an origin already were not there."""
+    pos_inf = 0 if infinite is Kinds.NEG_INF else tally.pos_inf
+    return tally._replace(numel=tally.finite + tally.neg_inf + pos_inf, nan=0, pos_inf=pos_inf)
 
 
 def _recalled(loose: Sequence[Loose], kinds: Kinds, *, every: bool) -> list[Mark]:
@@ -224,7 +269,7 @@ def _recalled(loose: Sequence[Loose], kinds: Kinds, *, every: bool) -> list[Mark
 
 def _with_figures(trail: Trail, operand: Operand) -> Trail:
     """A foreseen origin is described by the first tensor in which it shows."""
-    if trail.origin.output is not None or trail.origin.cause not in rules.FORESEEN:
+    if trail.origin.output is not None or trail.origin.code not in causes.FORESEEN:
         return trail
     origin = dataclasses.replace(trail.origin, output=operand.stats, kind=operand.kinds.word())
     return dataclasses.replace(trail, origin=origin)

@@ -17,7 +17,10 @@ from ..ops import Op
 
 
 class Evidence:
-    def __init__(self, op: Op, output: Operand, kinds: Kinds, index: Index | None) -> None:
+    def __init__(
+        self, op: Op, output: Operand, kinds: Kinds, index: Index | None, lost_epsilon: float | None
+    ) -> None:
+        self.lost_epsilon = lost_epsilon
         self.op, self.output, self.kinds, self.index = op, output, kinds, index
         self.kernel, self.name = opnames.canonical(op.kernel), opnames.canonical(op.site.op)
         self.inputs, self.dtype = op.inputs, output.stats.dtype
@@ -57,13 +60,13 @@ class Evidence:
     def is_zero(self, place: int) -> bool:
         return self.may_be(place, 0, 0)
 
-    def zeros(self, place: int, noun: str = "inputs") -> str:
+    def zeros(self, place: int, noun: str = "inputs", where: str = "exactly 0") -> str:
         """Such as "5 of its 25 inputs are exactly 0"."""
         stats = self.inputs[place].stats
         if stats.numel == 1:
-            return f"its {noun.removesuffix('s')} is exactly 0"
+            return f"its {noun.removesuffix('s')} is {where}"
         verb = "is" if stats.num_zero == 1 else "are"
-        return f"{stats.num_zero:,} of its {stats.numel:,} {noun} {verb} exactly 0"
+        return f"{stats.num_zero:,} of its {stats.numel:,} {noun} {verb} {where}"
 
     def limit(self) -> float:
         """The largest finite value of the output's type."""

@@ -14,6 +14,7 @@ Program = Callable[[], object]
 class Expected(NamedTuple):
     phases: list[str]
     op_parts: list[str]
+    code: str
     cause: str
     line: int
 
@@ -22,13 +23,18 @@ FAULTY: dict[Program, Expected] = {}
 HEALTHY: list[Program] = []
 
 
-def faulty_program(phases: str, op_parts: str, cause: str = "") -> Callable[[Program], Program]:
-    """Register a program; any one of the space-separated phases and op-name parts is right."""
+def faulty_program(
+    phases: str, op_parts: str, code: str, cause: str = ""
+) -> Callable[[Program], Program]:
+    """Register a program; any one of the space-separated phases and op-name parts is right.
+
+    `code` is "unknown" where no rule covers the cause.
+    """
 
     def register(program: Program) -> Program:
         lines, first = inspect.getsourcelines(program)
         line = first + next(i for i, text in enumerate(lines) if "# culprit" in text)
-        FAULTY[program] = Expected(phases.split(), op_parts.split(), cause, line)
+        FAULTY[program] = Expected(phases.split(), op_parts.split(), code, cause, line)
         return program
 
     return register
@@ -49,12 +55,13 @@ def judge(program: Program, explain: Callable[[Program], Any]) -> str | None:
     expected = FAULTY.get(program)
     if finding is None:
         return "missed" if expected else None
-    got = f"{finding.op} ({finding.phase}) at line {finding.line}"
+    got = f"{finding.op} ({finding.phase}, {finding.code}) at line {finding.line}"
     if expected is None:
         return f"false alarm: {got}"
     right = (
         (finding.file, finding.line) == (program.__code__.co_filename, expected.line)
         and finding.phase in expected.phases
+        and finding.code == expected.code
         and any(part in finding.op.lower() for part in expected.op_parts)
     )
     return None if right else f"got {got}, expected {expected}"

@@ -12,7 +12,7 @@ from torch import nn
 from support.programs import faulty_program
 
 
-@faulty_program("backward", "sqrt", "slope of sqrt at 0")
+@faulty_program("backward", "sqrt", "infinite-gradient", "slope of sqrt at 0")
 def sqrt_zero_distance():
     torch.manual_seed(0)
     emb = torch.nn.Linear(4, 3)
@@ -24,7 +24,7 @@ def sqrt_zero_distance():
     return emb.weight.grad
 
 
-@faulty_program("backward", "log", "0/0 in the branch where() dropped")
+@faulty_program("backward", "log", "infinite-gradient", "0/0 in the branch where() dropped")
 def where_log():
     x = torch.tensor([0.0, 0.5, 3.0], requires_grad=True)
     logs = torch.log(x)  # culprit
@@ -33,7 +33,7 @@ def where_log():
     return x.grad
 
 
-@faulty_program("forward", "softmax", "softmax of an all -inf row")
+@faulty_program("forward", "softmax", "masked-row", "softmax of an all -inf row")
 def attention_row_fully_masked():
     torch.manual_seed(0)
     attn = torch.nn.MultiheadAttention(8, 2, batch_first=True)
@@ -45,7 +45,7 @@ def attention_row_fully_masked():
     return attn.in_proj_weight.grad
 
 
-@faulty_program("optimizer", "addcdiv", "eps rounds to 0 in fp16")
+@faulty_program("optimizer", "addcdiv", "epsilon-underflow", "eps rounds to 0 in fp16")
 def adam_fp16_eps():
     torch.manual_seed(0)
     table = torch.nn.Embedding(6, 4).half()
@@ -56,7 +56,7 @@ def adam_fp16_eps():
     return table.weight
 
 
-@faulty_program("forward", "mm linear matmul", "product above 65504")
+@faulty_program("forward", "mm linear matmul", "overflow", "product above 65504")
 def fp16_matmul_overflow():
     torch.manual_seed(0)
 
@@ -78,7 +78,7 @@ def fp16_matmul_overflow():
         return net.half()((torch.randn(2, 8) * 400).half())
 
 
-@faulty_program("forward", "exp", "exp of unbounded log-variance")
+@faulty_program("forward", "exp", "overflow", "exp of unbounded log-variance")
 def vae_exp_overflow():
     torch.manual_seed(0)
     enc = torch.nn.Linear(4, 4)
@@ -89,14 +89,16 @@ def vae_exp_overflow():
     return loss
 
 
-@faulty_program("forward", "log", "log of an underflowed probability")
+@faulty_program("forward", "log", "log-of-zero", "log of an underflowed probability")
 def zero_times_log_zero():
     p = torch.tensor([[150.0, 0.0, 1.0], [0.2, 0.1, 0.0]]).softmax(-1)
     logp = p.log()  # culprit
     return -(p * logp).sum(-1)
 
 
-@faulty_program("input", "input from_numpy lift_fresh", "NaN in data; mask multiply keeps it")
+@faulty_program(
+    "input", "input from_numpy lift_fresh", "bad-input", "NaN in data; mask multiply keeps it"
+)
 def nan_in_batch():
     torch.manual_seed(0)
     grid = np.ones((4, 3), dtype="float32")
@@ -110,7 +112,7 @@ def nan_in_batch():
     return loss
 
 
-@faulty_program("input", "empty", "parameter never initialised")
+@faulty_program("input", "empty", "uninitialised", "parameter never initialised")
 def uninitialised_parameter():
     torch.manual_seed(0)
     was = torch.are_deterministic_algorithms_enabled()
@@ -126,7 +128,7 @@ def uninitialised_parameter():
     return loss
 
 
-@faulty_program("forward", "ctc", "target longer than input")
+@faulty_program("forward", "ctc", "impossible-alignment", "target longer than input")
 def ctc_target_too_long():
     torch.manual_seed(0)
     logits = torch.randn(3, 2, 5, requires_grad=True)
@@ -137,7 +139,7 @@ def ctc_target_too_long():
     return loss, logits.grad
 
 
-@faulty_program("forward", "mm linear", "one fp16 overflow stays in running stats")
+@faulty_program("forward", "mm linear", "overflow", "one fp16 overflow stays in running stats")
 def batchnorm_stats_poisoned():
     torch.manual_seed(0)
     proj, bn = torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4)
@@ -156,7 +158,7 @@ def batchnorm_stats_poisoned():
     return bn.eval()(proj(torch.rand(2, 4)))
 
 
-@faulty_program("backward", "spike exp", "exp overflow in hand-written backward")
+@faulty_program("backward", "spike exp", "overflow", "exp overflow in hand-written backward")
 def custom_function_backward():
 
     class Spike(torch.autograd.Function):
@@ -176,7 +178,7 @@ def custom_function_backward():
     return v.grad
 
 
-@faulty_program("backward", "sqrt", "slope of sqrt at 0, recomputed block")
+@faulty_program("backward", "sqrt", "infinite-gradient", "slope of sqrt at 0, recomputed block")
 def sqrt_inside_checkpoint():
     from torch.utils.checkpoint import checkpoint
 
@@ -190,7 +192,7 @@ def sqrt_inside_checkpoint():
     return cos.grad
 
 
-@faulty_program("forward", "log", "log of a zero-width box")
+@faulty_program("forward", "log", "log-of-zero", "log of a zero-width box")
 def inplace_log_on_view():
     torch.manual_seed(0)
     head = torch.nn.Linear(4, 4)
@@ -203,7 +205,7 @@ def inplace_log_on_view():
     return loss
 
 
-@faulty_program("forward", "std", "last minibatch has one sample")
+@faulty_program("forward", "std", "too-few-values", "last minibatch has one sample")
 def std_of_one_sample():
     torch.manual_seed(0)
     logp = torch.randn(5, requires_grad=True)
@@ -214,7 +216,7 @@ def std_of_one_sample():
     return loss
 
 
-@faulty_program("backward", "sqrt norm div", "slope of norm at 0")
+@faulty_program("backward", "sqrt norm div", "infinite-gradient", "slope of norm at 0")
 def jax_norm_at_zero():
     import jax
     import jax.numpy as jnp
@@ -226,7 +228,7 @@ def jax_norm_at_zero():
     return jax.jit(jax.grad(loss))(jnp.zeros(3))
 
 
-@faulty_program("optimizer forward", "div", "eps rounds to 0 in fp16")
+@faulty_program("optimizer forward", "div", "epsilon-underflow", "eps rounds to 0 in fp16")
 def jax_adam_fp16():
     import jax
     import jax.numpy as jnp
@@ -238,7 +240,7 @@ def jax_adam_fp16():
     return w - 0.01 * step
 
 
-@faulty_program("backward", "std sqrt", "slope of std at 0")
+@faulty_program("backward", "std sqrt", "infinite-gradient", "slope of std at 0")
 def paddle_std_of_constant():
     import paddle
 
@@ -250,14 +252,14 @@ def paddle_std_of_constant():
     return x.grad
 
 
-@faulty_program("forward", "exp", "softmax without max shift")
+@faulty_program("forward", "exp", "overflow", "softmax without max shift")
 def numpy_softmax_overflow():
     q = np.array([-200.0, 3.0, 120.0], dtype="float32")
     e = np.exp(q)  # culprit
     return e / e.sum()
 
 
-@faulty_program("backward", "sqrt")
+@faulty_program("backward", "sqrt", "infinite-gradient")
 def inplace_view_backward():
     x = torch.tensor([[0.0, 1.0, 2.0]], requires_grad=True)
     y = x * 2
@@ -266,7 +268,7 @@ def inplace_view_backward():
     return x.grad
 
 
-@faulty_program("forward", "log")
+@faulty_program("forward", "log", "outside-domain")
 def worker_thread():
     box = []
 
@@ -279,7 +281,7 @@ def worker_thread():
     return box[0] * 2
 
 
-@faulty_program("forward", "log")
+@faulty_program("forward", "log", "outside-domain")
 def lightning_step():
     import lightning as L
 
@@ -306,7 +308,7 @@ def lightning_step():
     return m.l.weight
 
 
-@faulty_program("optimizer", "addcmul")
+@faulty_program("optimizer", "addcmul", "overflow")
 def adam_state_overflow_foreach():
     w = nn.Parameter(torch.ones(2))
     opt = torch.optim.Adam([w], foreach=True)
@@ -315,7 +317,7 @@ def adam_state_overflow_foreach():
     return opt.state[w]["exp_avg_sq"]
 
 
-@faulty_program("forward", "_to_copy to half")
+@faulty_program("forward", "_to_copy to half", "overflow")
 def cast_in_inference_mode():
     with torch.inference_mode():
         x = torch.tensor([1e6, 1.0])
@@ -323,27 +325,27 @@ def cast_in_inference_mode():
         return h.softmax(0)
 
 
-@faulty_program("forward", "sqrt")
+@faulty_program("forward", "sqrt", "outside-domain")
 def harmless_nan_shares_tensor():
     padded = torch.tensor([0.0, 2.0]) / torch.tensor([0.0, 1.0])  # slot 0 is padding
     y = (padded - 3).sqrt()  # culprit
     return y[1:].sum()
 
 
-@faulty_program("forward", "exp")
+@faulty_program("forward", "exp", "overflow")
 def through_python_float():
     big = torch.tensor(100.0).exp()  # culprit
     scale = big.item()
     return torch.zeros(2) * scale
 
 
-@faulty_program("forward", "exp")
+@faulty_program("forward", "exp", "overflow")
 def swallowed_by_argmax():
     e = torch.tensor([1.0, 100.0, 200.0]).exp()  # culprit
     return (e / e.sum()).argmax()
 
 
-@faulty_program("optimizer", "norm")
+@faulty_program("optimizer", "norm", "overflow")
 def clip_zeroes_all_grads():
     w = nn.Parameter(torch.ones(4))
     opt = torch.optim.SGD([w], lr=0.1)
@@ -354,7 +356,7 @@ def clip_zeroes_all_grads():
     return w
 
 
-@faulty_program("backward", "sqrt")
+@faulty_program("backward", "sqrt", "infinite-gradient")
 def scaler_skips_forever():
     w = nn.Parameter(torch.zeros(2))
     opt = torch.optim.SGD([w], lr=0.1)
@@ -369,7 +371,7 @@ def scaler_skips_forever():
     return w
 
 
-@faulty_program("forward", "log")
+@faulty_program("forward", "log", "outside-domain")
 def compiled_aot_eager():
     def f(x):
         y = x.log()  # culprit
@@ -379,7 +381,7 @@ def compiled_aot_eager():
     return torch.compile(f, backend="aot_eager")(torch.tensor([-1.0]))
 
 
-@faulty_program("backward", "sqrt")
+@faulty_program("backward", "sqrt", "infinite-gradient")
 def sparse_gradient():
     e = nn.Embedding(3, 2, sparse=True, _weight=torch.zeros(3, 2))
     opt = torch.optim.SGD(e.parameters(), lr=0.1)

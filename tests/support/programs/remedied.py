@@ -12,7 +12,9 @@ from torch.nn import functional
 from support.programs import faulty_program
 
 
-@faulty_program("backward", "sqrt", "root of a zero second moment, differentiated")
+@faulty_program(
+    "backward", "sqrt", "infinite-gradient", "root of a zero second moment, differentiated"
+)
 def jax_meta_gradient_through_adam(remedied=False):
     """https://github.com/google-deepmind/optax/issues/882"""
     import jax
@@ -35,7 +37,7 @@ def jax_meta_gradient_through_adam(remedied=False):
     return jax.jit(jax.grad(adapted_loss))(np.array([0.3, -0.2, 0.1], "float32"))
 
 
-@faulty_program("forward", "sqrt", "squares of int16 samples wrap around")
+@faulty_program("forward", "sqrt", "integer-overflow", "squares of int16 samples wrap around")
 def numpy_loudness_of_integer_audio(remedied=False):
     """https://github.com/librosa/librosa/issues/1656"""
     pcm = (12000 * np.sin(np.arange(1024) * 0.05)).astype(np.int16)
@@ -44,7 +46,7 @@ def numpy_loudness_of_integer_audio(remedied=False):
     return np.sqrt(power)  # culprit
 
 
-@faulty_program("forward", "div", "normalize's epsilon is zero in float16")
+@faulty_program("forward", "div", "epsilon-underflow", "normalize's epsilon is zero in float16")
 def padding_normalised_in_float16(remedied=False):
     """https://github.com/pytorch/pytorch/issues/32137"""
     torch.manual_seed(0)
@@ -55,7 +57,9 @@ def padding_normalised_in_float16(remedied=False):
     return unit @ unit.T
 
 
-@faulty_program("backward", "xlogy kl_div", "a differentiated target underflows to zero")
+@faulty_program(
+    "backward", "xlogy kl_div", "infinite-gradient", "a differentiated target underflows to zero"
+)
 def reverse_kl_at_low_temperature(remedied=False):
     """https://github.com/MakazhanAlpamys/Soup/issues/719"""
     torch.manual_seed(0)
@@ -71,7 +75,7 @@ def reverse_kl_at_low_temperature(remedied=False):
     return loss, student.weight
 
 
-@faulty_program("forward", "pow", "fractional power of a negative similarity")
+@faulty_program("forward", "pow", "outside-domain", "fractional power of a negative similarity")
 def multiscale_similarity_of_opposites(remedied=False):
     """https://github.com/VainF/pytorch-msssim/issues/7"""
     torch.manual_seed(0)

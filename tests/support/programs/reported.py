@@ -25,7 +25,7 @@ def _step(parameters, loss):
     return [loss, *parameters]
 
 
-@faulty_program("forward", "nll_loss cross_entropy", "mean over no labels")
+@faulty_program("forward", "nll_loss cross_entropy", "too-few-values", "mean over no labels")
 def every_label_ignored():
     """https://github.com/pytorch/pytorch/issues/116349"""
     torch.manual_seed(0)
@@ -36,7 +36,7 @@ def every_label_ignored():
     return _step(head.parameters(), loss)
 
 
-@faulty_program("forward", "weight_norm div", "direction of an all-zero weight")
+@faulty_program("forward", "weight_norm div", "unknown", "direction of an all-zero weight")
 def weight_norm_of_zero_init():
     """https://github.com/pytorch/pytorch/issues/19126"""
     torch.manual_seed(0)
@@ -47,7 +47,7 @@ def weight_norm_of_zero_init():
     return _step(conv.parameters(), out.square().mean())
 
 
-@faulty_program("forward", "mul", "0 * -inf where the mask keeps a token")
+@faulty_program("forward", "mul", "inf-arithmetic", "0 * -inf where the mask keeps a token")
 def mask_built_by_multiplying():
     """https://github.com/cerebroai/reformers/issues/3"""
     torch.manual_seed(0)
@@ -57,7 +57,9 @@ def mask_built_by_multiplying():
     return (x @ x.T + bias).softmax(-1) @ x
 
 
-@faulty_program("forward", "pow", "root of a negative degree; the guard clears only Inf")
+@faulty_program(
+    "forward", "pow", "outside-domain", "root of a negative degree; the guard clears only Inf"
+)
 def graph_with_negative_edges():
     """https://github.com/pyg-team/pytorch_geometric/issues/61"""
     torch.manual_seed(0)
@@ -73,7 +75,7 @@ def graph_with_negative_edges():
     return _step(layer.parameters(), nodes.square().mean())
 
 
-@faulty_program("forward", "div", "0/0 at the timestep with no signal")
+@faulty_program("forward", "div", "division-by-zero", "0/0 at the timestep with no signal")
 def min_snr_weight_at_last_timestep():
     """https://github.com/kohya-ss/sd-scripts/pull/934"""
     torch.manual_seed(0)
@@ -88,7 +90,7 @@ def min_snr_weight_at_last_timestep():
     return result
 
 
-@faulty_program("backward", "eigh", "division by the gap between equal eigenvalues")
+@faulty_program("backward", "eigh", "division-by-zero", "the gap between equal eigenvalues")
 def matrix_root_of_identity():
     """https://github.com/PythonOT/POT/issues/773"""
     torch.manual_seed(0)
@@ -99,7 +101,9 @@ def matrix_root_of_identity():
     return _step([factor], (root - torch.randn(3, 3)).square().sum())
 
 
-@faulty_program("backward", "pow", "slope of x**0.5 where the sigmoid saturates")
+@faulty_program(
+    "backward", "pow", "infinite-gradient", "slope of x**0.5 where the sigmoid saturates"
+)
 def focal_loss_with_small_gamma():
     """https://github.com/kornia/kornia/issues/918"""
     logits = nn.Parameter(torch.tensor([0.3, -1.0, 25.0]))
@@ -108,7 +112,9 @@ def focal_loss_with_small_gamma():
     return _step([logits], -(focus * nn.functional.logsigmoid(logits)).mean())
 
 
-@faulty_program("backward", "logsumexp", "-inf minus -inf for a state not yet reachable")
+@faulty_program(
+    "backward", "logsumexp", "masked-row", "-inf minus -inf for a state not yet reachable"
+)
 def hmm_with_unreachable_state():
     """https://github.com/pytorch/pytorch/issues/31829"""
     torch.manual_seed(0)
@@ -123,7 +129,9 @@ def hmm_with_unreachable_state():
     return _step([moves], -alpha[-1])
 
 
-@faulty_program("backward", "acos", "slope of acos at 1, which the clamp allows")
+@faulty_program(
+    "backward", "acos", "infinite-gradient", "slope of acos at 1, which the clamp allows"
+)
 def angle_between_equal_directions():
     """https://github.com/geoopt/geoopt/pull/79"""
     points = nn.Parameter(torch.tensor([[0.6, 0.8], [0.0, 2.0]]))
@@ -135,7 +143,7 @@ def angle_between_equal_directions():
     return _step([points], angle.mean())
 
 
-@faulty_program("optimizer", "rsqrt", "eps added after the reciprocal root")
+@faulty_program("optimizer", "rsqrt", "division-by-zero", "eps added after the reciprocal root")
 def custom_optimizer_adds_eps_late():
     """https://github.com/kozistr/pytorch_optimizer/issues/480"""
 
@@ -157,7 +165,9 @@ def custom_optimizer_adds_eps_late():
     return table.weight
 
 
-@faulty_program("optimizer", "sqrt", "variance of a steady gradient rounds below 0")
+@faulty_program(
+    "optimizer", "sqrt", "outside-domain", "variance of a steady gradient rounds below 0"
+)
 def centered_rmsprop_on_steady_gradient():
     """https://github.com/CanReader/FastNN/issues/12"""
     weight = nn.Parameter(torch.zeros(64))
@@ -181,7 +191,7 @@ def _damaged_checkpoint():
 DAMAGED_CHECKPOINT = _damaged_checkpoint()  # made on import: the program only ever sees bytes
 
 
-@faulty_program("input", "input load set_", "NaN in a checkpoint's running variance")
+@faulty_program("input", "input load set_", "bad-weights", "NaN in a checkpoint's running variance")
 def checkpoint_with_nan_statistics():
     """https://github.com/sharif-apu/BJDD_CVPR21/issues/4"""
     torch.manual_seed(0)
@@ -190,7 +200,7 @@ def checkpoint_with_nan_statistics():
     return norm(torch.randn(2, 3))
 
 
-@faulty_program("forward", "cholesky potrf", "kernel matrix singular in float32")
+@faulty_program("forward", "cholesky potrf", "unknown", "kernel matrix singular in float32")
 def jax_gaussian_process_without_jitter():
     """https://github.com/dfm/tinygp/issues/48"""
     import jax
@@ -206,7 +216,9 @@ def jax_gaussian_process_without_jitter():
     return draw(np.linspace(0, 1, 24, dtype="float32"), noise)
 
 
-@faulty_program("forward", "div", "inner products underflow to 0/0 inside while_loop")
+@faulty_program(
+    "forward", "div", "division-by-zero", "inner products underflow to 0/0 inside while_loop"
+)
 def jax_conjugate_gradient_underflow():
     """https://github.com/jax-ml/jax/issues/40254"""
     import jax
@@ -230,7 +242,7 @@ def jax_conjugate_gradient_underflow():
     return jax.lax.while_loop(unfinished, improve, (0, np.zeros_like(b), b, b))[1]
 
 
-@faulty_program("forward", "gather take", "an index past the table reads as NaN")
+@faulty_program("forward", "gather take", "unknown", "an index past the table reads as NaN")
 def jax_token_outside_vocabulary():
     """https://github.com/jax-ml/jax/issues/14193"""
     import jax
@@ -245,7 +257,12 @@ def jax_token_outside_vocabulary():
     return jax.jit(jax.vmap(encode))(np.array([[0, 1], [4, 5]], "int32"))
 
 
-@faulty_program("backward", "atan2 arctan2 div", "slope of arctan2 at the origin, inside scan")
+@faulty_program(
+    "backward",
+    "atan2 arctan2 div",
+    "infinite-gradient",
+    "slope of arctan2 at the origin, inside scan",
+)
 def jax_bearing_at_origin():
     """https://github.com/e3nn/e3nn/issues/112"""
     import jax
@@ -263,7 +280,7 @@ def jax_bearing_at_origin():
     return jax.jit(jax.value_and_grad(cost))(np.array([2.0, 2.0], "float32"))
 
 
-@faulty_program("forward", "div", "box loss averaged over no positive anchors")
+@faulty_program("forward", "div", "division-by-zero", "box loss averaged over no positive anchors")
 def paddle_image_without_objects():
     """https://github.com/PaddlePaddle/Paddle/issues/23288"""
     import paddle
@@ -279,7 +296,7 @@ def paddle_image_without_objects():
     return loss, head.weight
 
 
-@faulty_program("backward", "square", "0 * Inf from a bound left open on purpose")
+@faulty_program("backward", "square", "unknown", "0 * Inf from a bound left open on purpose")
 def paddle_penalty_with_open_bound():
     """https://github.com/bytedance/Protenix/issues/336"""
     import paddle
@@ -293,7 +310,7 @@ def paddle_penalty_with_open_bound():
     return loss, lengths.grad
 
 
-@faulty_program("forward", "mean div", "mean of a cluster with no points")
+@faulty_program("forward", "mean div", "too-few-values", "mean of a cluster with no points")
 def numpy_kmeans_empty_cluster():
     """https://github.com/EdoardoBotta/RQ-VAE-Recommender/pull/27"""
     points = np.random.default_rng(0).standard_normal((12, 2))
@@ -304,7 +321,7 @@ def numpy_kmeans_empty_cluster():
     return centres
 
 
-@faulty_program("forward", "std var sum reduce", "float16 sum above 65504")
+@faulty_program("forward", "std var sum reduce", "overflow", "float16 sum above 65504")
 def numpy_std_of_float16():
     """https://github.com/numpy/numpy/issues/22448"""
     pixels = np.random.default_rng(0).integers(0, 256, 1024).astype("float16")

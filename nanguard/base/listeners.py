@@ -1,0 +1,89 @@
+"""What happens in a training loop, and who hears of it: traces, guarded steps and replays.
+
+``training.events`` has the hooks that hear of a framework's events. ``LossScaler`` and ``check``
+report their own.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from . import patching
+
+
+class Listener:
+    optimizers: Sequence[Any] = ()
+    """It is asked before each of these steps."""
+    in_step = False
+    """It is asked only once, though a scaler's step calls the optimizer's."""
+    is_replay = False
+    """The listeners that were there before a replay hear nothing of it."""
+
+    def scaled(self, scaler: Any, loss: Any) -> None:
+        """A scaler is about to scale a loss."""
+
+    def before_backward(self, losses: Sequence[Any]) -> None:
+        """``losses`` are the scalars among the tensors that the pass starts from."""
+
+    def after_backward(self, roots: Sequence[Any]) -> None:
+        """``roots`` are all the tensors that it started from."""
+
+    def unscaled(self, scaler: Any, gradients: Any, found_inf: Any) -> None:
+        """A ``LossScaler`` has unscaled gradients, and the program will act on its verdict."""
+
+    def overflowed(self, scaler: Any, gradients: Sequence[tuple[str, Any]], gives_up: bool) -> None:
+        """A ``LossScaler`` has found the first overflow of a step."""
+
+    def step_requested(self, optimizer: Any, *, has_closure: bool) -> None:
+        """The program has called ``step`` on one of ``optimizers``, or on a scaler for it."""
+
+    def allows_step(self, optimizer: Any, scaler: Any) -> bool:
+        """Comes next or, with a closure, after each call of that."""
+        return True
+
+    def step_taken(self, optimizer: Any) -> None:
+        """A step that was allowed has returned. A scaler may have left its update out."""
+
+    def before_update(self, optimizer: Any) -> None:
+        """Any optimizer is about to write the weights."""
+
+    def after_update(self, optimizer: Any) -> None:
+        """It has done so."""
+
+    def update_skipped(self, optimizer: Any, scaler: Any) -> None:
+        """A framework's scaler has left an update out."""
+
+    def cleared(self, owner: Any) -> None:
+        """A model or an optimizer is about to clear its gradients."""
+
+    def check_failed(self, tensors: Mapping[str, Any]) -> Any:
+        """May give the finding for the tensors that ``check`` has found bad."""
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.all: list[Listener] = []
+
+
+_local = _PerThread()
+
+
+def listen(undo: patching.Undo, listener: Listener) -> None:
+    """To the calling thread."""
+    patching.append(undo, _local.all, listener)
+
+
+def current() -> list[Listener]:
+    """Those of the calling thread, earliest first."""
+    found: list[Listener] = []
+    for listener in _local.all:
+        if listener.is_replay:
+            found.clear()
+        found.append(listener)
+    return found
+
+
+def is_replaying() -> bool:
+    return any(listener.is_replay for listener in _local.all)

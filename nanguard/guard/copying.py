@@ -1,0 +1,72 @@
+"""Learns whether a fault can come after the weights have moved, within one call.
+
+Only then are the weights and the optimizer's state copied before a step, since that is costly.
+"""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+from ..training.model_state import ModelState
+
+_LARGEST_ON_TRIAL = 1 << 28  # Bytes of weights that are copied only to be on the safe side.
+
+
+class CopyPlan:
+    def __init__(self, train: ModelState) -> None:
+        self._adapter = train.adapter
+        self.interleaves: bool | None = None if len(train.optimizers) > 1 else False
+        """Whether a backward pass follows a step, as in a GAN. ``None`` until that is known."""
+        self._moves_early: dict[int, bool] = {}
+        """Whether an optimizer calls its closure after it has moved the weights, as LBFGS does."""
+        self._closures: dict[int, tuple[int, list[int] | None]] = {}
+        """In a step with a closure: the calls so far and, at first, the weights' versions."""
+
+    def needs_copy(self, optimizer: Any, has_closure: bool, others_wait: bool) -> bool:
+        """Before each step."""
+        needed = others_wait if self.interleaves is None else self.interleaves
+        self._closures.pop(key := id(optimizer), None)
+        if not has_closure:
+            return needed
+        if key not in self._moves_early and _requires_closure(type(optimizer)):
+            self._moves_early[key] = True
+        known = self._moves_early.get(key)
+        self._closures[key] = 0, self._versions(optimizer) if known is None else None
+        if known is None:
+            size = sum(map(self._adapter.nbytes, self._adapter.parameters(optimizer)))
+            return needed or size <= _LARGEST_ON_TRIAL
+        return needed or known
+
+    def has_moved_already(self, optimizer: Any) -> bool:
+        """Each time that its step asks to go on."""
+        if (key := id(optimizer)) not in self._closures:
+            return False
+        calls, versions = self._closures[key]
+        self._closures[key] = calls + 1, versions
+        has_moved = calls > 0 or (versions is not None and versions != self._versions(optimizer))
+        if has_moved:
+            self._moves_early[key] = True
+        return has_moved
+
+    def step_taken(self, optimizer: Any) -> None:
+        if self._closures.pop(id(optimizer), None):
+            self._moves_early.setdefault(id(optimizer), False)
+
+    def saw_backward(self, *, after_a_step: bool) -> None:
+        if after_a_step:
+            self.interleaves = True
+
+    def call_ended(self, *, has_stepped_all: bool) -> None:
+        if self.interleaves is None and has_stepped_all:
+            self.interleaves = False
+
+    def _versions(self, optimizer: Any) -> list[int]:
+        return list(map(self._adapter.version, self._adapter.parameters(optimizer)))
+
+
+def _requires_closure(cls: type) -> bool:
+    """It may call it only once at its first step, and more often later."""
+    steps = (vars(each).get("step") for each in cls.__mro__)
+    closures = (inspect.signature(x).parameters.get("closure") for x in steps if callable(x))
+    return any(each is not None and each.default is each.empty for each in closures)

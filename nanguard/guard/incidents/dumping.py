@@ -1,0 +1,66 @@
+"""Writes a guard's dumps, and keeps any that the disk has no room for until it has."""
+
+from __future__ import annotations
+
+import collections
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ...base.errors import warn_safely
+from ...base.failures import optional
+from ...report.log import log
+from ...report.render.document import Line
+from ...training.recording import Recording
+from . import incident as incidents
+from .incident import Incident
+
+_MOST_WAITING = 4
+_LONGEST_PAUSE = 128  # Calls between two tries.
+
+
+class Dumper:
+    """Nothing that goes wrong here may end a run that the guard has just saved."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.waiting: collections.deque[tuple[int, str, dict[str, list[Any]]]] = collections.deque()
+        self._pause = self._calls_left = 0
+
+    def save(self, incident: Incident, recording: Recording) -> Path | None:
+        from . import dump
+
+        name = f"step-{incident.step:08}" + (
+            "" if incident.rank is None else f"-rank{incident.rank}"
+        )
+        with optional("the incident could not be saved"):
+            data = {**incidents.to_data(incident), "report": json.loads(incident.report.to_json())}
+            files = dump.files_of(data, recording)
+            try:
+                return dump.write(self._folder, name, files)
+            except OSError as error:
+                if len(self.waiting) == _MOST_WAITING:
+                    raise
+                # A copy, since the program may write to a large argument's memory.
+                files = {key: [b"".join(parts)] for key, parts in files.items()}
+                self.waiting.append((incident.step, name, files))
+                self._pause = self._calls_left = 1
+                warn_safely(f"the incident could not be saved, and will be tried again: {error}")
+        return None
+
+    def retry(self) -> Iterator[tuple[int, Path]]:
+        """Gives the step and the folder of each dump that could now be written."""
+        from . import dump
+
+        self._calls_left -= 1
+        while self.waiting and self._calls_left <= 0:
+            step, name, files = self.waiting[0]
+            try:
+                path = dump.write(self._folder, name, files)
+            except OSError:
+                self._pause = self._calls_left = min(2 * self._pause, _LONGEST_PAUSE)
+            else:
+                self.waiting.popleft()
+                log([Line(f"The batch of step {step} is now saved in {path}.")])
+                yield step, path

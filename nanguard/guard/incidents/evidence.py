@@ -1,0 +1,119 @@
+"""What one rank can see of a failed step. Explaining is optional, so nothing here raises."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from ...base import patching
+from ...base.failures import pass_on_signals, problem_of
+from ...checks import scan
+from ...report import Report
+from ...training.adapter import TrainingAdapter
+from ...training.model_state import ModelState
+from ...training.state import Damage, TrainState
+from ...training.values import Named
+from ..replay import Call, Outcome, not_replayed
+
+T = TypeVar("T")
+
+
+class Evidence(NamedTuple):
+    report: Report
+    fingerprint: Hashable = None
+    obstacle: str = ""
+    """Why there can be no replay, as a sentence."""
+    suspicion: int = 0
+    """How likely it is that the fault began on this rank."""
+
+    def signature(self) -> Hashable:
+        kinds = [(name, not s.num_nan, not s.num_inf) for name, s in self.report.bad.items()]
+        return hash((self.fingerprint, *kinds))
+
+
+class Loss:
+    """A call's last loss, or the first that was bad."""
+
+    def __init__(self, train: TrainState[Any]) -> None:
+        self._train = train
+        self.value: Any = None
+        self.is_bad = self._is_scaled = False
+        self._fingerprint: Hashable = None
+
+    def see(self, losses: Sequence[Any], *, scaled: bool = False) -> None:
+        """Once a scaler has been given the loss, what a backward pass is given may overflow."""
+        self._is_scaled |= scaled
+        for loss in losses if scaled or not self._is_scaled else ():
+            if not self.is_bad:
+                self.value, is_bad = loss, not self._train.are_finite([loss])
+                if is_bad:  # Now, while the graph still holds its tensors.
+                    self._fingerprint, self.is_bad = self.fingerprint(), True
+                    self.value = self._ask(lambda adapter: adapter.copy(self.value), loss)
+
+    def fingerprint(self) -> Hashable:
+        if self.is_bad:
+            return self._fingerprint
+        return self._ask(lambda adapter: adapter.fingerprint(self.value), None)
+
+    def _ask(self, question: Callable[[TrainingAdapter], T], otherwise: T) -> T:
+        adapter = self._train.adapter
+        try:
+            if adapter is not None and isinstance(self.value, adapter.tensor):
+                return question(adapter)
+        except Exception as error:
+            pass_on_signals(error)
+        return otherwise
+
+
+def gather(call: Call, loss: Loss, tensors: Callable[[], Named], damage: Damage) -> Evidence:
+    _cache_no_imports(call)
+    try:
+        arguments = call.recording.tensors() if call.recording else {}
+        given = {name: arguments[name] for name in call.bad_arguments()}
+        own = {"loss": loss.value} if loss.is_bad else {}
+        report = scan(given | own | (damage.tensors or {}) | tensors())
+        obstacle = not_replayed(damage.obstacle) or call.obstacle()
+    except Exception as error:
+        return _failed(error)
+    suspicion = 4 * bool(given) + 2 * loss.is_bad + bool(report.bad)
+    return Evidence(report, loss.fingerprint(), obstacle, suspicion)
+
+
+def of_crash(call: Call, loss: Loss, error: Exception) -> tuple[Evidence | None, Outcome]:
+    """The program may have met a bad value before the guard did."""
+    _cache_no_imports(call)
+    from ...tracing.crashes import COMPLAINTS, is_about_bad_values
+
+    if isinstance(error, COMPLAINTS):
+        train = call.train
+        evidence = gather(call, loss, lambda: train.gradients(train.optimizers), Damage())
+        has_signs = evidence.suspicion > 1 or is_about_bad_values(error)
+        if has_signs and not evidence.obstacle:
+            return evidence, call.replay(1)
+    return None, Outcome(None)
+
+
+def of_update(call: Call, optimizer: Any, *, is_here: bool) -> tuple[Evidence, Outcome]:
+    _cache_no_imports(call)
+    from . import optimizer_faults
+
+    assert isinstance(call.train, ModelState)
+    try:
+        found = optimizer_faults.explain(call.train, optimizer, call.step) if is_here else None
+    except Exception as error:
+        return _failed(error), Outcome(None)
+    report, finding = found or (scan({}), None)
+    return Evidence(report, suspicion=is_here), Outcome(finding)
+
+
+def _cache_no_imports(call: Call) -> None:
+    """A first incident imports much. On a full disk, Python leaves half a .pyc, and later fails."""
+    patching.replace(call.undo, sys, "dont_write_bytecode", True)
+
+
+def _failed(error: Exception) -> Evidence:
+    pass_on_signals(error)
+    reason = f"looking at its tensors raised {problem_of(error)}"
+    report = Report({}, [], unread={"the step": reason}, notes={})
+    return Evidence(report, obstacle=not_replayed(reason), suspicion=1)

@@ -1,0 +1,149 @@
+"""One guarded call of a step that trains a model in place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..base.failures import optional
+from ..training import adapter as adapters
+from ..training.model_state import ModelState
+from ..training.values import Named
+from . import policy
+from .copying import CopyPlan
+from .incidents import evidence as evidences
+from .policy import Seen, Stage
+from .step import Step
+
+
+class ModelStep(Step):
+    _train: ModelState
+
+    def __init__(self, plan: CopyPlan, *args: Any) -> None:
+        super().__init__(*args)
+        self._plan, self.optimizers = plan, self._train.optimizers
+        self._asked: set[int] = set()
+        """The optimizers whose steps have been allowed or refused."""
+        self._moved: set[int] = set()
+        """Those that may have written the weights."""
+        self._is_unchecked = self._has_updated = self._needs_backoff = False
+
+    def before_backward(self, losses: Sequence[Any]) -> None:
+        self._is_unchecked = True
+        self._plan.saw_backward(after_a_step=bool(self._asked))
+        self._loss.see(losses)
+
+    def unscaled(self, scaler: Any, gradients: Any, found_inf: Any) -> None:
+        self._is_unchecked, self._function.takes_steps = False, bool(self.optimizers)
+        super().unscaled(scaler, gradients, found_inf)
+
+    def cleared(self, owner: Any) -> None:
+        """A program that clears the gradients has given up a spoiled update by itself."""
+        if isinstance(owner, self._train.adapter.model) or owner in self.optimizers:
+            self._observe(Seen.CLEAR)
+
+    def step_requested(self, optimizer: Any, *, has_closure: bool) -> None:
+        self._requests += 1
+        self._function.takes_steps = True
+        snapshot, key = self._call.snapshot, id(optimizer)
+        others_wait = any(o is not optimizer for o in self._waiting())
+        is_needed = self._plan.needs_copy(optimizer, has_closure, others_wait)
+        can_restore = self._settings.on_nonfinite != "warn" and not self._drops()
+        if is_needed and can_restore and key not in self._moved and key not in snapshot.optimizers:
+            with optional("the weights could not be copied, so this update cannot be undone"):
+                self._train.include(snapshot, optimizer)
+
+    def allows_step(self, optimizer: Any, scaler: Any) -> bool:
+        own = None if scaler is None else adapters.scaler(scaler)
+        self._is_unchecked = False
+        if self._plan.has_moved_already(optimizer):
+            self._moved.add(id(optimizer))
+        if self.state.stage not in policy.HAS_INCIDENT:
+            is_curable = own is not None and not own.is_at_floor()
+            # Where one backward pass serves several optimizers, none steps unless all can.
+            others = [] if self._plan.interleaves or is_curable else self._waiting()
+            due = [o for o in self.optimizers if o is optimizer or o in others]
+            is_bad = self._has_bad_gradients(due)
+            overflows = bool(is_bad and is_curable and own and own.will_skip(optimizer))
+            self._needs_backoff = is_bad and not (is_curable or self._loss.is_bad)
+            self._check(
+                is_bad and not overflows, lambda: self._train.gradients(due), self._requests
+            )
+            if overflows:
+                self._observe(Seen.OVERFLOW)
+        self._asked.add(id(optimizer))
+        self._observe(Seen.STEP)
+        if not self._drops():
+            return True
+        self._train.adapter.note_refused(optimizer)
+        if own is not None:  # Bad batches would otherwise wear the scale down to nothing.
+            own.forgo(optimizer, backs_off=self._ranks.any(self._needs_backoff))
+        return False
+
+    def step_taken(self, optimizer: Any) -> None:
+        self._has_updated |= self.state.stage is not Stage.OVERFLOWED
+        self._moved.add(id(optimizer))
+        self._plan.step_taken(optimizer)
+        is_bad = not self._train.is_sound(optimizer)
+        decision = self._observe(Seen.BAD_UPDATE if self._ranks.any(is_bad) else Seen.SOUND_UPDATE)
+        if decision.action is not None:
+            evidence, found = evidences.of_update(self._call, optimizer, is_here=is_bad)
+            outcome = "The update was applied, and skipping cannot undo it."
+            self._report(decision, evidence, lambda: found, outcome)
+
+    def close(self) -> None:
+        train, snapshot = self._train, self._call.snapshot
+        if self._drops():
+            train.restore(snapshot)
+            train.zero_gradients()
+        elif not self.ending and self._settings.on_nonfinite != "warn" and self._bad_buffers():
+            # The program may catch its error, and carry on.
+            train.restore(snapshot._replace(optimizers={}))
+        self._plan.call_ended(has_stepped_all=not self._waiting())
+        super().close()
+
+    def _check_at_end(self, has_result: bool) -> Seen:
+        """A call that took no step is judged by its gradients, or else by what it returned."""
+        if self._is_accumulating():
+            due = self._waiting() or self.optimizers
+            is_curable = any(not each.is_at_floor() for each in self._call.scalers.values())
+            is_bad = not is_curable and self._has_bad_gradients(due)
+            self._check(is_bad, lambda: self._train.gradients(due), None)
+            return Seen.END_ACCUMULATING
+        return Seen.END if self._requests and self.optimizers else super()._check_at_end(has_result)
+
+    def _fail(self, tensors: Callable[[], Named], stop: int | None) -> None:
+        try:
+            super()._fail(tensors, stop)
+        finally:
+            if self._drops():  # Now, since the rest of the call may average the state into a copy.
+                self._train.restore(self._call.snapshot)
+
+    def _drop(self, *, is_skipped: bool) -> str:
+        if not self.optimizers:
+            return super()._drop(is_skipped=is_skipped)
+        if self._moved - self._call.snapshot.optimizers.keys():
+            return "An update from earlier in this call stands. No other was made."
+        return f"{'The step was skipped. ' * is_skipped}The weights were not updated."
+
+    def _drops(self) -> bool:
+        return policy.drops(self._settings, self.state)
+
+    def _is_accumulating(self) -> bool:
+        return self._is_unchecked and bool(self.optimizers)
+
+    def _has_progressed(self) -> bool:
+        return self._has_updated or not self._function.takes_steps
+
+    def _has_stepped(self) -> bool:
+        return bool(self._moved or self._call.snapshot.optimizers)
+
+    def _waiting(self) -> list[Any]:
+        return [each for each in self.optimizers if id(each) not in self._asked]
+
+    def _has_bad_gradients(self, optimizers: Sequence[Any]) -> bool:
+        is_known = self.state.stage in policy.LOST_EARLIER
+        return not is_known and self._train.has_bad_gradients(optimizers)
+
+    def _bad_buffers(self) -> Named:
+        return self._train.bad_buffers() if self._call.snapshot.buffers else {}

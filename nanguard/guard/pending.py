@@ -1,0 +1,50 @@
+"""Between calls, drops the update that a failed call was accumulating gradients for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..base import listeners
+from ..base.patching import Undo
+from ..training import adapter as adapters
+from ..training import events
+from ..training.adapter import TrainingAdapter
+
+
+class PendingUpdate(listeners.Listener):
+    """The program may step outside the guarded function. Each optimizer loses one step at most."""
+
+    def __init__(self, adapter: TrainingAdapter, optimizers: Sequence[Any], *, drops: bool) -> None:
+        self._adapter, self.optimizers, self._drops = adapter, list(optimizers), drops
+        self.is_settled = False
+        """The program has taken the step, or given it up."""
+        self.undo = Undo()
+
+    def start(self) -> None:
+        source = events.source(self._adapter)
+        listeners.listen(self.undo, self)
+        source.hear_clears(self.undo, self.optimizers)
+        for optimizer in self.optimizers:
+            source.gate(optimizer).hold(self.undo, self)
+
+    def allows_step(self, optimizer: Any, scaler: Any) -> bool:
+        is_refused = self._drops and optimizer in self.optimizers
+        self._settle([optimizer])
+        if is_refused:
+            self._adapter.note_refused(optimizer)
+            if scaler is not None:
+                adapters.scaler(scaler).forgo(optimizer, backs_off=False)
+        return not is_refused
+
+    def cleared(self, owner: Any) -> None:
+        if isinstance(owner, self._adapter.model):
+            self._settle(self.optimizers)
+        elif owner in self.optimizers:
+            self._settle([owner])
+
+    def _settle(self, optimizers: Sequence[Any]) -> None:
+        self.is_settled = True
+        self.optimizers = [each for each in self.optimizers if each not in optimizers]
+        if not self.optimizers:
+            self.undo.close()

@@ -1,0 +1,99 @@
+"""A call as it was recorded, and the questions that running it again can answer."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Container, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from ...base.failures import pass_on_signals, problem_of
+from ...base.patching import Undo
+from ...base.ranks import Lockstep, Ranks
+from ...checks import scan
+from ...devices.protocol import Stats
+from ...tensors import deliberate
+from ...training.recording import Recording
+from ...training.scalers import ScalerAdapter
+from ...training.state import TrainState
+from ...training.values import Named, bad_tally
+from .outcome import Outcome, not_replayed
+
+
+@dataclass
+class Call:
+    train: TrainState[Any]
+    step: int
+    scalers: dict[int, ScalerAdapter]
+    ranks: Ranks
+    undo: Undo
+    """It ends the call, and any replay that an interrupt has left half ended."""
+    forbidden: Callable[[], str] = str
+    """Says why the guard allows no replay at present, if it does not."""
+    recording: Recording | None = None
+    unrecorded: str = not_replayed("it was not recorded")
+    snapshot: Any = None
+
+    def obstacle(self) -> str:
+        """Why there can be no replay, as a sentence."""
+        own = not_replayed(self.recording.obstacle()) if self.recording else self.unrecorded
+        return self.forbidden() or own
+
+    def bad_arguments(self) -> dict[str, Stats]:
+        bad = scan(self.recording.tensors() if self.recording else {}).bad
+        return {n: s for n, s in bad.items() if s.num_nan or not self.train.is_constant(n)}
+
+    def replay(self, stop: int | None, results: Container[str] | None = None) -> Outcome:
+        """``results`` names those that were bad, for a call that is judged by them."""
+
+        def pick(result: Any) -> Named:
+            bad = self.train.bad_results(result) if results is not None else {}
+            return {name: value for name, value in bad.items() if name in (results or ())}
+
+        return self.replay_judging(pick, stop)
+
+    def replay_judging(self, pick: Callable[[Any], Named], stop: int | None = None) -> Outcome:
+        """It raises nothing, and leaves all as it was. ``pick`` gives the bad results.
+
+        All the ranks must call it together.
+        """
+        lockstep = Lockstep(self.ranks)
+        try:
+            from .replay import Replay  # The tracer is loaded only once a step has failed.
+
+            assert self.recording is not None
+            with self.undo.part() as undo:
+                replay = Replay(self.train, self.step, stop, lockstep, self.bad_arguments())
+                outcome = replay.run(undo, self.recording, self.snapshot, self.scalers, pick)
+        except Exception as error:
+            pass_on_signals(error)
+            outcome = Outcome(None, f"The replay raised {problem_of(error)}")
+        lockstep.leave()
+        return outcome
+
+    def bad_results(self, result: Any, excused: set[Hashable]) -> Named:
+        bad = self.train.new_bad_results(result, self.snapshot, self._result_for)
+        return {} if self.is_excused(bad, excused, lambda: self.replay(None, bad)) else bad
+
+    def is_excused(self, bad: Named, excused: set[Hashable], replay: Callable[[], Outcome]) -> bool:
+        """Whether results hold only the -Inf by which a model rules out classes. Replays once."""
+        if not bad or self.ranks.are_several() or self.obstacle() or not self.recording:
+            return False
+        if not all(tally and deliberate.rules_out(tally) for tally in map(bad_tally, bad.values())):
+            return False
+        if any(s.min or s.max or s.num_nan for s in scan(self.recording.tensors()).bad.values()):
+            return False  # An argument is bad, and is no mask.
+        if (key := frozenset(bad)) not in excused and replay().is_deliberate:
+            excused.add(key)
+        return key in excused
+
+    def _result_for(self, changed: Recording) -> Any:
+        results: list[Any] = []
+
+        def keep(result: Any) -> Named:
+            results.append(result)
+            return {}
+
+        if not (self.ranks.are_several() or self.obstacle()):
+            dataclasses.replace(self, recording=changed).replay_judging(keep)
+        return next(iter(results), None)

@@ -1,0 +1,19 @@
+"""What comes of a replay."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ...report.finding import Finding
+
+
+class Outcome(NamedTuple):
+    finding: Finding | None
+    note: str = ""
+    """Why there is no finding."""
+    is_deliberate: bool = False
+    """The value is an Inf that the program wrote as such."""
+
+
+def not_replayed(reason: str) -> str:
+    return reason and f"The step was not replayed, because {reason}."

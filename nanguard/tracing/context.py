@@ -1,0 +1,67 @@
+"""What all the parts of one trace share: its options, its step, names, and what it missed."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from ..base import failures
+from ..report import Level, NonFiniteError
+from ..report.finding import Event
+from .gaps import Gaps
+from .names import Names
+from .operands import Operand
+from .ops import Op
+from .options import Options
+
+
+class Context:
+    def __init__(self, model: Any, options: Options) -> None:
+        self.options, self.names, self.gaps = options, Names(model), Gaps()
+        self.wants_every_op = bool(options.log) or options.level >= Level.OVERFLOW
+        self.step = 0
+        self.is_open, self.was_on = True, False
+        self.is_on = options.covers_step(0)
+        """Tracers pass ops straight through unless this is true."""
+        self.lost_epsilon: float | None = None
+        """One that this step used, and that float16 rounds to zero."""
+        self.bad_outputs = self.bad_before_backward = 0
+
+    def set_step(self, step: int) -> None:
+        self.step, self.lost_epsilon = step, None
+        self.names.search_again()
+        self.was_on |= self.is_on
+        self.is_on = self.is_open and self.options.covers_step(step)
+
+    def backward_went_bad(self) -> bool:
+        """Whether any op has had a bad output since the last backward pass began."""
+        return self.bad_outputs != self.bad_before_backward
+
+    def event(self, op: Op, what: str, phase: str | None = None) -> Event:
+        file, number = op.site.line or op.site.inside or (None, None)
+        module = self.names.of_module(op.site)
+        return Event(what, op.site.op, phase or op.phase, module, file, number, self.step)
+
+    def tensor_name(self, op: Op, output: Operand | None) -> str:
+        own = (output and output.name) or ("grad" if op.phase == "backward" else "output")
+        return ".".join(filter(None, [self.names.of_module(op.site), own]))
+
+    def is_skipped(self, op: Op, output: Operand | None, phase: str | None = None) -> bool:
+        name = self.tensor_name(op, output) if self.options.skip_tensors else ""
+        return self.options.skips(op.site.op, phase or op.phase, name)
+
+    def failed(self, name: str, error: Exception) -> None:
+        """No error of ours may reach the program, except the one that carries a finding."""
+        if isinstance(error, NonFiniteError) and error.finding is not None:
+            raise error
+        failures.pass_on_signals(error)
+        self.gaps.add(name, error, self.step)
+
+    @contextlib.contextmanager
+    def containing(self, name: str) -> Iterator[None]:
+        """For a block of our own work, with none of the program's in it."""
+        try:
+            yield
+        except Exception as error:
+            self.failed(name, error)

@@ -1,0 +1,97 @@
+"""Finds the dotted names of modules and tensors, from the model or from the running stack."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any
+
+from ..base import stack
+from ..base.stack import Site
+from ..devices.protocol import Stats
+from ..training import adapter as adapters
+
+
+class Names:
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.roots: weakref.WeakSet[Any] = weakref.WeakSet()
+        """The outermost modules that have been called."""
+        self.arguments: Mapping[str, Stats] = {}
+        """The figures of the traced function's bad arguments, where those are known."""
+        self._paths: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+        self._misses: weakref.WeakKeyDictionary[Any, set[Hashable]] = weakref.WeakKeyDictionary()
+        """For a module with no path, each set of roots that was searched for it."""
+
+    def search_again(self) -> None:
+        """A model can gain modules."""
+        self._misses.clear()
+
+    def of_module(self, site: Site) -> str | None:
+        module = site.module() if site.module else None
+        if not isinstance(module, Hashable) or module is None or module is self.model:
+            return None
+        if module not in self._paths:
+            roots = list(self._roots_at(site))
+            if (searched := tuple(map(id, roots))) not in self._misses.get(module, ()):
+                self._paths.update(paths_around(module, roots, self.model))
+                if module not in self._paths:
+                    self._misses.setdefault(module, set()).add(searched)
+        return self._paths.get(module)
+
+    def of_tensor(self, is_it: Callable[[Any], bool], site: Site) -> str | None:
+        """Of a parameter or a buffer of the modules that are running."""
+        return _tensor_name(is_it, self._roots_at(site))
+
+    def of_parameter(self, parameter: Any) -> str | None:
+        """In any module that has run."""
+        roots = [*self._roots_at(Site("")), *self.roots]
+        return _tensor_name(lambda each: each is parameter, iter(roots))
+
+    def of_argument(self, stats: Stats) -> str | None:
+        names = [name for name, each in self.arguments.items() if each == stats]
+        return names[0] if len(names) == 1 else None
+
+    def _roots_at(self, site: Site) -> Iterator[Any]:
+        """The modules that may hold what is to be named, most likely first."""
+        if self.model is not None:
+            yield self.model
+        found = []
+        for frame in stack.frames():  # A method such as training_step is not called as a module.
+            is_frameworks = stack.owner_of(frame.f_code.co_filename) is stack.Owner.FRAMEWORK
+            if frame.f_code.co_varnames[:1] == ("self",) and not is_frameworks:
+                found.append(frame.f_locals.get("self"))
+        found.insert(-1, site.root() if site.root else None)
+        yield from filter(is_model, reversed(found))
+
+
+def is_model(value: Any) -> bool:
+    """A wrapper that is no module may still name its parameters."""
+    return adapters.of_model(value) is not None or hasattr(type(value), "named_parameters")
+
+
+def paths_around(module: Any, roots: list[Any], model: Any) -> list[tuple[Any, str]]:
+    """The modules of the model if that holds this one, or else of the largest root that does."""
+    best: list[tuple[Any, str]] = []
+    for root in roots:
+        adapter = adapters.of_model(root)
+        modules = adapter.modules(root) if adapter else getattr(root, "named_modules", _none)()
+        named = [(each, str(path)) for path, each in modules if path]
+        if any(each is module for each, _ in named) and (root is model or len(named) > len(best)):
+            best = named
+            if root is model:
+                break
+    return [pair for pair in best if isinstance(pair[0], Hashable)]
+
+
+def _none() -> Iterator[tuple[str, Any]]:
+    return iter(())
+
+
+def _tensor_name(is_it: Callable[[Any], bool], roots: Iterator[Any]) -> str | None:
+    for root in roots:
+        adapter = adapters.of_model(root)
+        named = adapter.named_tensors(root) if adapter else root.named_parameters()
+        if name := next((name for name, tensor in named if is_it(tensor)), None):
+            return str(name)
+    return None

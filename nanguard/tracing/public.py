@@ -1,0 +1,167 @@
+"""``trace``, ``explain``, and what the first returns."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from ..base.errors import warn
+from ..base.patching import Undo
+from ..report import Level, NonFiniteError
+from ..report.finding import Event, Finding
+
+if TYPE_CHECKING:
+    from .session import Session
+
+Names = str | Iterable[str] | None
+
+_warn_again = functools.partial(warn, again=True)
+
+
+class Trace:
+    """What ``trace`` returns. After the block, ``finding`` is the first one, or ``None``."""
+
+    def __init__(
+        self, model: Any, options: dict[str, Any], tell: Callable[[str], None] = _warn_again
+    ) -> None:
+        """``tell`` is given the message that the trace was incomplete."""
+        from .names import is_model
+        from .options import Options
+
+        if model is not None and not (is_model(model) or hasattr(model, "named_parameters")):
+            raise TypeError(
+                f"model must be a torch or Paddle model, not {type(model).__name__}; "
+                "to trace a function, use nanguard.explain(fn, *args)"
+            )
+        self._model, self._options = model, Options.parse(**options)
+        self._tell = tell
+        self._session: Session | None = None
+        self._context: contextlib.AbstractContextManager[None] | None = None
+
+    @property
+    def finding(self) -> Finding | None:
+        return harm.finding if (harm := self._session and self._session.harms.first) else None
+
+    @property
+    def first_origin(self) -> Finding | None:
+        """Where the first bad value that is not a mask arose, whether or not it did harm."""
+        return self._session.recorder.first_origin if self._session else None
+
+    @property
+    def untraced(self) -> tuple[Event, ...]:
+        """What the tracer failed on. Unless this is empty, no finding does not mean no fault."""
+        return tuple(self._session.context.gaps.events.values()) if self._session else ()
+
+    @property
+    def _level(self) -> Level:
+        return self._options.level
+
+    def _left_behind(self, variables: dict[str, Any]) -> None:
+        """Where steps were seen they have been judged, and a last bad loss was a skipped one."""
+        if self._session is not None and not self._session.context.step:
+            self._session.judge_results(variables, "was in {} when the script ended".format)
+
+    def __enter__(self) -> Trace:
+        if self._context is not None:
+            raise RuntimeError("this trace is running already")
+        context = self._running()
+        context.__enter__()
+        self._context = context
+        return self
+
+    def __exit__(self, *exception: Any) -> bool | None:
+        context, self._context = self._context, None
+        try:
+            return context.__exit__(*exception) if context else None
+        finally:
+            if context and self._session and (summary := self._session.context.gaps.summary()):
+                self._tell_of_gaps(summary, sys.exception())
+
+    def _tell_of_gaps(self, summary: str, leaving: BaseException | None) -> None:
+        try:
+            self._tell(summary)
+        except Warning as warning:  # Made an error, it must not take the place of another.
+            if leaving is None:
+                raise
+            leaving.add_note(str(warning))
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        from .harm import Harm
+        from .session import Session
+
+        session = self._session = Session(self._model, self._options)
+        raises = self._options.level is Level.RAISE
+        with Undo() as undo:
+            session.start(undo)
+            try:
+                yield
+            except NonFiniteError as error:
+                if error.finding is not None and error.report is not None:  # As from a check.
+                    session.harms.note(Harm(error.finding, error.report))
+                raise
+            except SystemExit as leaving:
+                if not leaving.code:
+                    session.finish()
+                raise
+            except Exception as error:
+                with session.context.containing("the program's exception"):
+                    if (harm := session.crashes.harm_behind(error)) is not None:
+                        session.harms.note(harm)
+                        if raises:
+                            raise harm.error() from error
+                raise
+            session.finish()
+
+
+def trace(
+    model: Any = None,
+    *,
+    level: str | int | None = None,
+    stop_at_first: bool | None = None,
+    only_ops: Names = None,
+    skip_ops: Names = None,
+    skip_phases: Names = None,
+    skip_tensors: Names = None,
+    steps: int | str | Iterable[int] | None = None,
+    log: str | os.PathLike[str] | None = None,
+) -> Trace:
+    """Check every op in a ``with`` block, and raise ``NonFiniteError`` when a bad value does harm.
+
+    The error's ``finding`` names the culprit. ``model`` gives modules and parameters their names.
+    An option left as ``None`` is taken from its ``NANGUARD_*`` environment variable.
+    """
+    options = dict(locals())
+    return Trace(options.pop("model"), options)
+
+
+def explain(fn: Callable[..., Any], *args: Any, **options: Any) -> Finding | None:
+    """Run ``fn(*args)`` under ``trace(**options)``, and return the culprit, or ``None``.
+
+    A bad value in what ``fn`` returns counts as harm. An unrelated exception passes through.
+    """
+    from .names import is_model
+
+    if not callable(fn):
+        raise TypeError(f"explain takes a function to run, not {type(fn).__name__}")
+    owners = (options.pop("model", None), fn, getattr(fn, "__self__", None), *args)
+    model = owners[0] if owners[0] is not None else next(filter(is_model, owners), None)
+    running = Trace(model, options)
+    try:
+        with running:
+            result = fn(*args)
+            if running._session is not None:
+                running._session.judge_results(result, _returned)
+    except Exception as error:
+        session = running._session
+        if session is None or not session.crashes.accounts_for(error):
+            raise
+    return running.finding
+
+
+def _returned(name: str) -> str:
+    return f"was returned in result.{name}" if name else "was returned"

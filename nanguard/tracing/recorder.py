@@ -1,0 +1,154 @@
+"""All that a tracer can say. It reports what ops did, and the rules stay behind this class."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from ..report import Report
+from ..report.finding import Finding
+from . import causes, gaps
+from .blame import Blame, Mark
+from .context import Context
+from .crashes import Crashes
+from .harm import Harm, Harms
+from .operands import Kinds, Operand, Storage
+from .ops import Op
+from .output import Output
+
+_SMALLEST_FLOAT16_EPSILON = 2.0**-25
+
+
+class Recorder:
+    def __init__(
+        self, context: Context, blame: Blame, harms: Harms, crashes: Crashes, output: Output
+    ) -> None:
+        self._context, self._blame, self._harms = context, blame, harms
+        self._crashes, self._output, self._entries = crashes, output, blame.ledger.entries
+        self.first_origin: Finding | None = None
+        self.before_collective: Callable[[], None] = lambda: None
+
+    # Ops
+
+    def saw(self, op: Op, outputs: Sequence[Operand]) -> None:
+        """An op that has a bad output, or any op if the context ``wants_every_op``."""
+        self._follow(op, outputs)
+
+    def saw_escaping(self, op: Op, outputs: Sequence[Operand], *, masks: bool = True) -> None:
+        """As ``saw``, for outputs that may go on where the tracer cannot follow them."""
+        for output, marks in zip(outputs, self._follow(op, outputs), strict=True):
+            self._blame.let_loose(output, marks, masks=masks)
+
+    def saw_signal(self, op: Op, category: str) -> None:
+        """An op that raised a floating-point flag, and whose operands are out of reach."""
+        if not (trail := self._blame.signalled(op, category)).silent:
+            self.first_origin = self.first_origin or trail.origin
+            if self._context.options.stop_at_first:
+                report = Report({}, [], unread={op.kernel: "NumPy does not show it"}, notes={})
+                self._harms.report(Harm(trail.origin, report))
+
+    def saw_number(self, number: float) -> None:
+        """A number that was added to, or bounds, a float16 tensor."""
+        if 0 < number <= _SMALLEST_FLOAT16_EPSILON:
+            self._context.lost_epsilon = number
+
+    def moved(self, op: Op, output: Operand) -> None:
+        """An op that the tracer ran on the program's behalf. It is never reported."""
+        self._blame.ledger.write(output, self._blame.follow(op, output, 0))
+
+    def compiled(self, op: Op, output: Operand, twin: Operand) -> None:
+        """A compiled call's bad result, and the same result from running its ops one by one."""
+        marks = self._blame.inherit(op, output, twin)
+        self._blame.let_loose(output, marks, masks=False)
+
+    def untraced(self, op: Op, error: Exception, output: Operand) -> None:
+        """The tracer failed on an op, which is then the origin of its bad output."""
+        cause, kinds = gaps.cause_of(op.kernel, error), output.kinds
+        trail = self._blame.trail(op, output, kinds, cause, tolerated=kinds is Kinds.NEG_INF)
+        self._blame.ledger.write(output, [Mark(trail, kinds)])
+        self._context.bad_outputs += 1
+
+    # Memory
+
+    def has_marks(self) -> bool:
+        return bool(self._entries)
+
+    def is_marked(self, storage: Storage) -> bool:
+        return storage.key in self._entries
+
+    def overwritten(self, storage: Storage) -> None:
+        """Wholly, and with finite values."""
+        self._entries.pop(storage.key, None)
+
+    def allocated(self, op: Op, storages: Iterable[Storage]) -> None:
+        """Fresh memory, which may hold anything."""
+        self._blame.foresee(op, causes.UNINITIALISED, storages)
+
+    def receiving(self, op: Op, storages: Iterable[Storage]) -> None:
+        """The memory of a collective, whose result has yet to arrive."""
+        foreign = (each for each in storages if not self._blame.has_known_origin(each))
+        self._blame.foresee(op, causes.RECEIVED, foreign)
+
+    def escaped(self, op: Op, operand: Operand) -> None:
+        """A bad tensor was turned into Python's or NumPy's values."""
+        self._blame.let_loose(operand, self._blame.marks_of(operand, op))
+
+    # Harm that needs no optimizer step to be done, or that leaves no trace at one
+
+    def deciding(self, op: Op, kinds: Kinds = Kinds.NAN) -> None:
+        """An op such as argmax, which hides a bad input."""
+        harms = self._of_inputs(op, f"decided the result of {op.kernel}", kinds)
+        self._harms.report(next(harms, None))
+
+    def crashed(self, op: Op, error: Exception) -> None:
+        """An op raised, and works once its bad inputs are replaced."""
+        harms = self._of_inputs(op, f"made {op.kernel} raise {type(error).__name__}", Kinds.ALL)
+        self._crashes.blame(error, next(harms, None))
+
+    def sending(self, op: Op) -> None:
+        """A collective with a marked input. Its buffer for the result may hold any garbage."""
+        if self._harms.sent is None:
+            harms = self._of_inputs(op, "was sent to the other ranks", Kinds.ALL)
+            own = (harm for harm in harms if harm.finding.code not in causes.FORESEEN)
+            self._harms.sent = next(own, None)
+
+    def clipping_by(self, op: Op, norm: Operand) -> None:
+        what, harms = (
+            "is the norm for clipping, which then scales every gradient to zero",
+            self._harms,
+        )
+        harms.held = harms.held or harms.of_operand(norm, op, "norm", what, Kinds.ALL)
+
+    def wrote_buffer(self, op: Op, output: Operand, name: str, *, is_statistic: bool) -> None:
+        harm = self._harms.of_operand(output, op, name, f"stays in {name}", Kinds.ALL)
+        if harm and (is_statistic or harm.finding.phase != "input" or harm.finding.output):
+            self._harms.report(harm)
+
+    def replaced_buffer(self, tensor: Any, name: str) -> None:
+        what = f"stays in the buffer {name}"
+        self._harms.report(self._harms.of_tensor(tensor, name, what, kinds=Kinds.NAN))
+
+    def _of_inputs(self, op: Op, what: str, kinds: Kinds) -> Iterator[Harm]:
+        any_inf = kinds == Kinds.ALL
+        harms = (self._harms.of_operand(x, op, "input", what, kinds, any_inf) for x in op.inputs)
+        return filter(None, harms)
+
+    def _follow(self, op: Op, outputs: Sequence[Operand]) -> list[list[Mark]]:
+        context, blame, options = self._context, self._blame, self._context.options
+        if context.wants_every_op or options.paddle_format:
+            self._output.op(op, outputs)
+        # Before any is recorded: an in-place op's output is its input too.
+        followed = [blame.follow(op, x, n) if x.kinds else [] for n, x in enumerate(outputs)]
+        for output, marks in zip(outputs, followed, strict=True):
+            blame.ledger.write(output, marks)
+            context.bad_outputs += bool(marks)
+        for output, marks in zip(outputs, followed, strict=True):
+            trails = [mark.trail for mark in marks]
+            heard = (t.origin for t in trails if not (t.tolerated or t.silent))
+            self.first_origin = self.first_origin or next(heard, None)
+            if trails and options.stop_at_first and not context.is_skipped(op, output):
+                if options.only_ops and all(trail.silent for trail in trails):
+                    trails = [blame.made(op, output, output.kinds)]
+                name = context.tensor_name(op, output)
+                self._harms.report(self._harms.of_trails(trails, op, output, name, None))
+        return followed

@@ -1,0 +1,98 @@
+"""Takes a trace into the threads that the program starts and the frameworks that it imports."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import functools
+import importlib.abc
+import importlib.machinery
+import os
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+from ..base import framework_table, patching
+from .tracer import current, local
+
+
+@patching.Shared
+def hooks(undo: patching.Undo) -> None:
+    pool = concurrent.futures.ThreadPoolExecutor
+    for owner, name, around in (threading.Thread, "start", _start), (pool, "submit", _submit):
+        patching.replace(undo, owner, name, _wrapped(getattr(owner, name), around))
+    patching.append(undo, sys.meta_path, _ImportWatcher())
+    sys.meta_path.insert(0, sys.meta_path.pop())
+
+
+def is_pool_thread(thread: threading.Thread) -> bool:
+    """Those of concurrent.futures, which end only when their pool or the interpreter does."""
+    owners = type(thread), getattr(thread, "_target", None)
+    return any(getattr(each, "__module__", "").startswith("concurrent.futures") for each in owners)
+
+
+def _wrapped(original: Any, around: Callable[..., Any]) -> Any:
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if (session := current()) is None:
+            return original(*args, **kwargs)
+        return around(session, original, *args, **kwargs)
+
+    return wrapper
+
+
+def _traced(session: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with patching.Undo() as undo:
+        if session.context.is_open and session not in local.sessions:
+            session.join(undo)
+        return function(*args, **kwargs)
+
+
+def _start(session: Any, start: Any, thread: Any) -> Any:
+    # A pool's workers outlive the trace, so their tasks are traced one by one instead.
+    if not is_pool_thread(thread):
+        run = thread.run
+
+        def run_once() -> None:
+            del thread.run
+            _traced(session, run)
+
+        thread.run = run_once
+    return start(thread)
+
+
+def _submit(session: Any, submit: Any, pool: Any, task: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return submit(pool, functools.partial(_traced, session, task), *args, **kwargs)
+
+
+class _ImportWatcher(importlib.abc.MetaPathFinder):
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name not in framework_table.having("tracer"):
+            return None
+        others = (f.find_spec(name, path, target) for f in sys.meta_path if f is not self)
+        spec = next(filter(None, others), None)
+        loader: Any = spec and spec.loader
+        if isinstance(loader, importlib.machinery.SourceFileLoader):  # Each module has its own.
+
+            def execute(module: ModuleType) -> None:
+                del loader.exec_module
+                loader.exec_module(module)
+                for session in local.sessions:
+                    if session.context.is_open and name not in session.tracers:
+                        session.attach(name, first=True)
+
+            vars(loader)["exec_module"] = execute
+        return spec
+
+
+def _stop_in_child() -> None:
+    """A data-loader worker is not part of the trace."""
+    for session in local.sessions:
+        session.context.is_open = session.context.is_on = False
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_stop_in_child)

@@ -1,0 +1,123 @@
+"""What a training step changes."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from ..base.errors import UnreadableError, warn
+from ..base.patching import Undo
+from ..checks import all_finite
+from ..tensors import deliberate, nest
+from ..tensors.adapter import Role
+from .adapter import TrainingAdapter
+from .recording import Recording
+from .values import Named, bad_tally
+
+S = TypeVar("S")
+
+Rerun = Callable[[Recording], Any]
+"""Gives what the step returns for those arguments, or ``None`` if it cannot be run again."""
+
+_RESULT_ROLES = {Role.PLAIN: Role.BUFFER}  # A result may be a mask, as a buffer may.
+
+
+class CannotRestore(Exception):
+    """Its text is the reason."""
+
+
+class Damage(NamedTuple):
+    """What is bad and would stay so if a snapshot were restored."""
+
+    names: Sequence[str] = ()
+    tensors: Named | None = None
+    obstacle: str = ""
+    """Why it rules out a replay, if it does."""
+
+
+class TrainState(ABC, Generic[S]):
+    """``S`` is its kind of snapshot, which can be restored any number of times."""
+
+    adapter: TrainingAdapter | None = None
+    model: Any = None
+    optimizers: Sequence[Any] = ()
+    _has_warned = False
+
+    @abstractmethod
+    def snapshot(self, recording: Recording | None) -> S:
+        """Before a call, of what it may change even if it updates nothing."""
+
+    @abstractmethod
+    def restore(self, snapshot: S, result: Any = None) -> tuple[Any, bool]:
+        """Gives the call's result as it should now be, and whether any state was found."""
+
+    @abstractmethod
+    def damage(self, snapshot: S) -> Damage: ...
+
+    def rewind(self, undo: Undo, snapshot: S) -> None:
+        """For a replay, which starts as the call did and must leave no trace."""
+
+    def returned(self, result: Any) -> None:
+        """Hears what a call gave back, if later ones may have to be skipped."""
+
+    def modules(self) -> Iterable[tuple[str, Any]]:
+        return ()
+
+    def gradients(self, optimizers: Sequence[Any]) -> Named:
+        return {}
+
+    def bad_buffers(self) -> Named:
+        return {}
+
+    def is_constant(self, argument: str) -> bool:
+        """Whether an Inf in this argument is part of the program's set-up."""
+        return False
+
+    def new_bad_results(self, result: Any, snapshot: S, rerun: Rerun) -> Named:
+        """Without the constants."""
+        return self.bad_results(result)
+
+    def bad_results(self, result: Any, expected: Container[str] = ()) -> Named:
+        """A deliberate Inf, such as a mask, is not bad.
+
+        The ``expected`` ones are looked at apart, so that one call still settles all the others.
+        """
+        leaves = list(nest.walk({"result": result}, enter_iterators=False))
+        if not leaves:
+            self._warn("the function returned no tensors, so there is nothing to check")
+        if self.are_finite([leaf.value for leaf in leaves if leaf.name not in expected]):
+            leaves = [leaf for leaf in leaves if leaf.name in expected]
+        return {
+            leaf.name: leaf.value
+            for leaf in leaves
+            if is_unexcused(leaf.value, leaf.name, _RESULT_ROLES.get(leaf.role, leaf.role))
+        }
+
+    def are_finite(self, tensors: list[Any]) -> bool:
+        try:
+            return all_finite(tensors)
+        except UnreadableError:
+            return not [each for each in tensors if not self._is_finite(each)]
+
+    def _is_finite(self, tensor: Any) -> bool:
+        try:
+            return tensor is None or all_finite(tensor)
+        except UnreadableError as error:
+            self._warn(f"one of the step's values is not being checked: {error.reason}")
+            return True
+
+    def _warn(self, message: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warn(message)
+
+
+def is_unexcused(tensor: Any, name: str, role: Role, most: Sequence[int] = (0, 0, 0)) -> bool:
+    """``most`` is how many NaN, Inf and -Inf it may hold in any case."""
+    if (tally := bad_tally(tensor)) is None:
+        return False
+    if tally.nan <= most[0] and tally.pos_inf <= most[1] and tally.neg_inf <= most[2]:
+        return False
+    # Only the number of axes matters, and a nested tensor has no shape.
+    return deliberate.excuse(name, (1,) * getattr(tensor, "ndim", 0), tally, role) is None
