@@ -114,7 +114,8 @@ def test_a_full_disk_leaves_an_older_picture_as_it_was(older, output):
         os.link("out.png", "hard.png")
     before = sorted(os.listdir())
     code = f"""if True:
-        import resource, matplotlib.figure, nanguard.cli
+        import resource, sys, matplotlib.figure, nanguard.cli
+        sys.dont_write_bytecode = True  # Python would leave half a file.
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, -1))
         raise SystemExit(nanguard.cli.main(["plot", "log", "-o", "{output}"]))
     """

@@ -215,3 +215,19 @@ def test_a_distilgpt2_fine_tune_survives_a_poisoned_step(pretrained, loop, tmp_p
     assert "loss_utils.py" in incident.finding.inside
     if loop != "transformers":
         assert incident.finding.line == line_of(loss_of, "the loss")
+
+
+def test_a_replay_moves_no_counter_of_a_transformers_trainer(tmp_path):
+    """As in reinforcement learning, where a count says when to sample again."""
+
+    class Sampling(OwnLoss):
+        def training_step(self, *args, **kwargs):
+            self.count = getattr(self, "count", 0) + 1
+            self.state.num_input_tokens_seen += 8
+            vars(self).setdefault("metrics", {"train": []})["train"].append(self.count)
+            return super().training_step(*args, **kwargs)
+
+    guard = ng.transformers.NanGuardCallback(on_nonfinite="skip")
+    trainer = train(tmp_path, tiny(), [guard], 2, Sampling)
+    assert (trainer.count, trainer.metrics) == (4, {"train": [1, 2, 3, 4]})
+    assert (trainer.state.num_input_tokens_seen, guard.incidents[0].finding.op) == (32, "div")

@@ -1,10 +1,17 @@
 """A small model to guard, and ways to compare all the state of two runs."""
 
+import contextlib
 import copy
 import inspect
+import os
+import sys
+import threading
 
 import torch
 from torch import nn
+from torch.optim import optimizer as torch_optimizer
+
+import nanguard
 
 
 class Net(nn.Module):
@@ -75,3 +82,36 @@ def assert_same(one, other):
 
 def is_finite(model):
     return all(torch.isfinite(tensor).all() for tensor in model.state_dict().values())
+
+
+@contextlib.contextmanager
+def interrupted_at(nth, entries=None):
+    """Raises KeyboardInterrupt on the nth entry to one of our functions, and lists them all."""
+    entries, home = [] if entries is None else entries, os.path.dirname(nanguard.__file__)
+
+    def profile(frame, event, _):
+        if event == "call" and frame.f_code.co_filename.startswith(home):
+            entries.append(frame.f_code)
+            if len(entries) - 1 == nth:
+                raise KeyboardInterrupt
+
+    sys.setprofile(profile)
+    try:
+        yield
+    except KeyboardInterrupt:
+        pass
+    finally:
+        sys.setprofile(None)
+
+
+def patched(*optimizers):
+    """All that a guard, a replay or a trace changes in torch and Python while it runs."""
+    return [
+        (torch.autograd.backward, torch.amp.GradScaler.step, torch.amp.GradScaler.scale),
+        (torch.optim.Optimizer.zero_grad, nn.Module.zero_grad, torch.compile, torch.Tensor.numpy),
+        (torch.optim.lr_scheduler.LRScheduler.step, nn.parallel.DistributedDataParallel.forward),
+        (threading.Thread.start, len(sys.meta_path), torch.is_grad_enabled()),
+        (len(torch_optimizer._global_optimizer_pre_hooks), torch._C._len_torch_dispatch_stack()),
+        *({"step", "zero_grad"} & vars(each).keys() for each in optimizers),
+        *(len(each._optimizer_step_pre_hooks) for each in optimizers),
+    ]
