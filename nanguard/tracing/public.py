@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from ..base import stack
 from ..base.errors import warn
 from ..base.patching import Undo
 from ..report import Level, NonFiniteError
@@ -153,7 +154,7 @@ def explain(fn: Callable[..., Any], *args: Any, **options: Any) -> Finding | Non
     running = Trace(model, options)
     try:
         with running:
-            result = fn(*args)
+            result = stack.run_closure(functools.partial(fn, *args))
             if running._session is not None:
                 running._session.judge_results(result, _returned)
     except Exception as error:

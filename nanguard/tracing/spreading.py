@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
-from ..base import framework_table, patching
+from ..base import framework_table, patching, stack
 from .tracer import current, local
 
 
@@ -46,7 +46,7 @@ def _traced(session: Any, function: Callable[..., Any], /, *args: Any, **kwargs:
     with patching.Undo() as undo:
         if session.context.is_open and session not in local.sessions:
             session.join(undo)
-        return function(*args, **kwargs)
+        return stack.run_closure(functools.partial(function, *args, **kwargs))
 
 
 def _start(session: Any, start: Any, thread: Any) -> Any:

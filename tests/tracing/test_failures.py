@@ -119,9 +119,8 @@ def test_a_guard_inside_a_trace_leaves_the_graph_as_it_was():
 ENTRIES = {
     *("__torch_dispatch__", "process_primitive", "run", "compiled", "write", "wrapper", "current"),
     *("containing", "failed", "run_untraced", "_around", "_busy", "_after_node", "_trace_state"),
-    *("_backward", "_escape", "_before_step", "_after_step", "judge", "_tracer", "_zero_grad"),
-    *("_is_inner_step", "_will_skip", "frames", "<genexpr>", "<listcomp>", "written", "_errstate"),
-    *("_is_top_level",),
+    *("_escape", "_tracer", "frames", "<genexpr>", "<listcomp>", "written", "_errstate"),
+    *("_is_top_level", "run_closure"),
 }
 OF_THE_TRACER = re.compile(
     r"nanguard/(tracing/|base/stack|frameworks/\w+/(tracer|calls|modes|sites|replay|operands|wrap))"

@@ -19,6 +19,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...base import stack
+
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: np.add,
     ast.Sub: np.subtract,
@@ -52,6 +54,10 @@ class _Unknown(Exception):
 
 
 def running_call(frame: FrameType) -> Call | None:
+    if frame.f_code is stack.run_closure.__code__:  # As in explain(np.log, x).
+        match frame.f_locals["closure"]:
+            case functools.partial(func=np.ufunc() as ufunc, args=args, keywords=keywords):
+                return Call(ufunc, [*args]) if len(args) == ufunc.nin and not keywords else None
     node = running_node(frame)
     try:
         return None if node is None else as_call(node, {**frame.f_globals, **frame.f_locals})

@@ -49,6 +49,7 @@ class NumpyTracer(Tracer):
             name, frame = frame.f_code.co_name.strip("_"), frame.f_back
         is_ours = (
             _package(frame).startswith("nanguard")
+            and frame.f_code is not stack.run_closure.__code__
             and stack.owner_of(frame.f_code.co_filename) is not stack.Owner.USER
         )
         if is_ours or not self.context.is_on:
