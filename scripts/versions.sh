@@ -19,7 +19,8 @@ declare -A from_pip=(
     [newest]=""
     [middle]="torch==2.11.* jax==0.11.2"
 )
-tests=(tests/compat tests/gpu tests/guard tests/auditing tests/scaling tests/tracing tests/training
+tests=(tests/base tests/compat tests/gpu tests/guard tests/auditing tests/scaling tests/tracing tests/training
+    tests/frameworks/test_conformance.py
     tests/frameworks/{jax,numpy,paddle}/test_{adapter,tracer}.py
     tests/frameworks/torch/test_{adapter,distributed,grad_scaler,master_weights,tracer}.py)
 
