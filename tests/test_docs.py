@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from nanguard.guard import policy
+from nanguard.tracing.causes import Code
 from support import run, run_cli
 
 ROOT = Path(__file__).parent.parent
@@ -49,3 +51,38 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+def table(page, heading):
+    """The cells of each row of the table whose first column has this heading."""
+    text = (ROOT / "docs" / page).read_text()
+    rows = re.search(rf"^\| {heading} \|.*\n.*\n((?:\|.*\n)+)", text, re.M)[1]
+    return [row.split("|")[1:-1] for row in rows.splitlines()]
+
+
+def names_in(cell):
+    return re.findall("`([^`]+)`", cell)
+
+
+def test_the_table_of_codes_is_whole():
+    assert [names_in(code)[0] for code, _ in table("tracing.md", "Code")] == list(Code)
+
+
+def test_the_table_of_states_is_the_policys():
+    listed = {
+        (policy.Stage[names_in(stage)[0]], policy.Seen[seen]): policy.Stage[names_in(move)[-1]]
+        for stage, _, moves in table("architecture.md", "Stage")
+        for move in moves.split(";")
+        for seen in names_in(move)[:-1]
+    }
+    assert listed == policy.TRANSITIONS
+    explained = {name for seen, *_ in table("architecture.md", "Seen") for name in names_in(seen)}
+    assert explained == set(policy.Seen.__members__)
+
+
+@pytest.mark.parametrize("package", ["", "tracing/", "guard/"])
+def test_the_architecture_lists_each_part_that_there_is(package):
+    rows = table("architecture.md", f"In `{package or 'nanguard/'}`")
+    listed = {name.rstrip("/") for names, _ in rows for name in names_in(names)}
+    found = (ROOT / "nanguard" / package).iterdir()
+    assert listed == {each.name for each in found if not each.name.startswith(("_", ".", "py."))}

@@ -229,6 +229,8 @@ def test_what_the_optimizer_made_is_raised_even_under_skip(dtype, kind, options,
     assert (finding.phase, finding.line) == ("optimizer", line_of(step, "the step"))
     assert says in finding.cause
     assert "'weight'" in finding.cause
+    codes = {"eps": "epsilon-underflow", "learning": "bad-learning-rate"}
+    assert finding.code == codes.get(says.split()[0], "overflow")
 
 
 def test_weights_that_were_bad_already_are_not_skipped_over():
@@ -369,3 +371,4 @@ def test_a_resumed_run_under_warn_may_start_from_bad_weights():
     model.head.bias.data[0] = NAN
     guard(plain_step(model, optimizer))(batch())
     assert "head.bias" in guard.incidents[0].finding.cause
+    assert guard.incidents[0].finding.code == "bad-weights"

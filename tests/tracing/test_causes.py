@@ -26,6 +26,7 @@ CAUSES = {
     "slope of pow": lambda: gradient(lambda x: x**0.5, 0.0),
     "-2, is outside the domain of sqrt": lambda: tensor([-2.0]).sqrt(),
     "rounding is the likely reason": lambda: tensor([1.0000002]).asin(),
+    "the edge of its domain": lambda: tensor([1.0]).atanh(),
     "xlogy takes the log": lambda: functional.kl_div(-torch.ones(1), -torch.ones(1)),
     "negative base": lambda: tensor([-2.0]) ** 0.3,
     "exp exceeds float16 above 11.1": lambda: tensor([12.0]).half().exp(),
@@ -40,6 +41,21 @@ CAUSES = {
     "given as a value": lambda: torch.ones(2).masked_fill(tensor([True, False]), NAN),
     "no cause is certain": lambda: torch.special.ndtri(tensor([2.0])),
 }
+WORDS_BY_CODE = {
+    "log-of-zero": ["the log of zero"],
+    "division-by-zero": ["0/0", "division by zero"],
+    "inf-arithmetic": ["Inf - Inf", "0 × Inf"],
+    "infinite-gradient": ["slope of"],
+    "outside-domain": ["outside the domain", "rounding", "xlogy", "negative base"],
+    "edge-of-domain": ["edge of its domain"],
+    "overflow": ["float16", "cast to it"],
+    "epsilon-underflow": ["epsilon"],
+    "masked-row": ["masked row"],
+    "too-few-values": ["mean of nothing", "ignored index", "single value"],
+    "bad-input": ["first in sample"],
+    "given-as-value": ["given as a value"],
+    "unknown": ["no cause"],
+}
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -48,6 +64,13 @@ def test_the_cause_is_worked_out_from_the_operands(cause):
     finding = ng.explain(CAUSES[cause])
     assert cause in finding.cause
     assert finding.hint
+    assert any(words in cause for words in WORDS_BY_CODE[finding.code])
+
+
+def test_a_finding_that_was_stored_without_a_code_has_an_unknown_one():
+    data = json.loads(ng.explain(CAUSES["division by zero"]).to_json())
+    assert data.pop("code") == "division-by-zero"
+    assert ng.Finding.from_json(data).code == "unknown"
 
 
 def test_a_large_in_place_op_is_explained_from_its_figures():
