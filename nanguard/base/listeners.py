@@ -6,6 +6,7 @@ report their own.
 
 from __future__ import annotations
 
+import operator
 import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -68,6 +69,7 @@ class _PerThread(threading.local):
 
 
 _local = _PerThread()
+_IS_REPLAY = operator.attrgetter("is_replay")
 
 
 def listen(undo: patching.Undo, listener: Listener) -> None:
@@ -86,4 +88,4 @@ def current() -> list[Listener]:
 
 
 def is_replaying() -> bool:
-    return any(listener.is_replay for listener in _local.all)
+    return any(map(_IS_REPLAY, _local.all))

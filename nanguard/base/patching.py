@@ -136,9 +136,14 @@ def _remove(items: list[Any], item: object) -> None:
         items.remove(item)
 
 
+def family(cls: type) -> dict[type, None]:
+    """A class and all that derive from it, each once."""
+    found = [cls]
+    for each in found:
+        found += each.__subclasses__()
+    return dict.fromkeys(found)
+
+
 def definers(cls: type, name: str) -> list[type]:
-    """Of a class and all that derive from it, those that define a method."""
-    family = [cls]
-    for each in family:
-        family += each.__subclasses__()
-    return [each for each in dict.fromkeys(family) if name in vars(each)]
+    """Those of its family that define a method."""
+    return [each for each in family(cls) if name in vars(each)]

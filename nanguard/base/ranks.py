@@ -9,8 +9,8 @@ T = TypeVar("T")
 
 
 def is_running() -> bool:
-    module = sys.modules.get("torch.distributed")
-    return bool(module and module.is_available() and module.is_initialized())
+    ask = getattr(sys.modules.get("torch.distributed"), "is_initialized", None)
+    return ask is not None and bool(ask())  # A build without it has no such function.
 
 
 def validate(group: Any) -> None:

@@ -6,7 +6,7 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar
 
 from ..base import listeners
 from ..base.validation import require_count
@@ -94,7 +94,8 @@ class Guard:
                     except Exception as error:
                         running.step.crashed(error)
                         raise
-                    return cast(T, state.finish(running, result))
+                    finished: T = state.finish(running, result)
+                    return finished
             finally:  # Again, for an interrupt that came just as it was being closed.
                 running.is_over = True
                 running.close()

@@ -22,15 +22,15 @@ class ModelStep(Step):
     def __init__(self, plan: CopyPlan, *args: Any) -> None:
         super().__init__(*args)
         self._plan, self.optimizers = plan, self._train.optimizers
-        self._asked: set[int] = set()
-        """The optimizers whose steps have been allowed or refused."""
+        self._waiting = dict(zip(map(id, self.optimizers), self.optimizers, strict=True))
+        """The optimizers whose steps have not yet been allowed or refused."""
         self._moved: set[int] = set()
         """Those that may have written the weights."""
         self._is_unchecked = self._has_updated = self._needs_backoff = False
 
     def before_backward(self, losses: Sequence[Any]) -> None:
         self._is_unchecked = True
-        self._plan.saw_backward(after_a_step=bool(self._asked))
+        self._plan.saw_backward(after_a_step=len(self._waiting) < len(self.optimizers))
         self._loss.see(losses)
 
     def unscaled(self, scaler: Any, gradients: Any, found_inf: Any) -> None:
@@ -46,23 +46,26 @@ class ModelStep(Step):
         self._requests += 1
         self._function.takes_steps = True
         snapshot, key = self._call.snapshot, id(optimizer)
-        others_wait = any(o is not optimizer for o in self._waiting())
-        is_needed = self._plan.needs_copy(optimizer, has_closure, others_wait)
+        others_wait = len(self._waiting) > (key in self._waiting)
+        if not self._plan.needs_copy(optimizer, has_closure, others_wait):
+            return
         can_restore = self._settings.on_nonfinite != "warn" and not self._drops()
-        if is_needed and can_restore and key not in self._moved and key not in snapshot.optimizers:
+        if can_restore and key not in self._moved and key not in snapshot.optimizers:
             with optional("the weights could not be copied, so this update cannot be undone"):
                 self._train.include(snapshot, optimizer)
 
     def allows_step(self, optimizer: Any, scaler: Any) -> bool:
         own = None if scaler is None else adapters.scaler(scaler)
         self._is_unchecked = False
+        self._waiting.pop(id(optimizer), None)
         if self._plan.has_moved_already(optimizer):
             self._moved.add(id(optimizer))
         if self.state.stage not in policy.HAS_INCIDENT:
             is_curable = own is not None and not own.is_at_floor()
             # Where one backward pass serves several optimizers, none steps unless all can.
-            others = [] if self._plan.interleaves or is_curable else self._waiting()
-            due = [o for o in self.optimizers if o is optimizer or o in others]
+            due = [optimizer]
+            if self._waiting and not (self._plan.interleaves or is_curable):
+                due = [o for o in self.optimizers if o is optimizer or id(o) in self._waiting]
             is_bad = self._has_bad_gradients(due)
             overflows = bool(is_bad and is_curable and own and own.will_skip(optimizer))
             self._needs_backoff = is_bad and not (is_curable or self._loss.is_bad)
@@ -71,7 +74,6 @@ class ModelStep(Step):
             )
             if overflows:
                 self._observe(Seen.OVERFLOW)
-        self._asked.add(id(optimizer))
         self._observe(Seen.STEP)
         if not self._drops():
             return True
@@ -99,13 +101,13 @@ class ModelStep(Step):
         elif not self.ending and self._settings.on_nonfinite != "warn" and self._bad_buffers():
             # The program may catch its error, and carry on.
             train.restore(snapshot._replace(optimizers={}))
-        self._plan.call_ended(has_stepped_all=not self._waiting())
+        self._plan.call_ended(has_stepped_all=not self._waiting)
         super().close()
 
     def _check_at_end(self, has_result: bool) -> Seen:
         """A call that took no step is judged by its gradients, or else by what it returned."""
         if self._is_accumulating():
-            due = self._waiting() or self.optimizers
+            due = [*self._waiting.values()] or self.optimizers
             is_curable = any(not each.is_at_floor() for each in self._call.scalers.values())
             is_bad = not is_curable and self._has_bad_gradients(due)
             self._check(is_bad, lambda: self._train.gradients(due), None)
@@ -137,9 +139,6 @@ class ModelStep(Step):
 
     def _has_stepped(self) -> bool:
         return bool(self._moved or self._call.snapshot.optimizers)
-
-    def _waiting(self) -> list[Any]:
-        return [each for each in self.optimizers if id(each) not in self._asked]
 
     def _has_bad_gradients(self, optimizers: Sequence[Any]) -> bool:
         is_known = self.state.stage in policy.LOST_EARLIER

@@ -6,12 +6,18 @@
 from __future__ import annotations
 
 import enum
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 from .settings import Settings
 
 
-class Stage(enum.Enum):
+class _Named(enum.Enum):
+    __hash__ = object.__hash__  # An Enum's own runs Python code, and these are keys at each step.
+
+
+class Stage(_Named):
     """Of the update that is being made."""
 
     HEALTHY = enum.auto()
@@ -23,7 +29,7 @@ class Stage(enum.Enum):
     DROPPED = enum.auto()
 
 
-class Seen(enum.Enum):
+class Seen(_Named):
     FAULT = enum.auto()
     """A bad loss, gradient, buffer or result, before the update."""
     INCURABLE = enum.auto()
@@ -102,6 +108,14 @@ LOST_EARLIER = Stage.SPOILED, Stage.DROPPED
 """What is in the gradients has been reported and counted."""
 _GOING_WELL = Stage.HEALTHY, Stage.OVERFLOWED
 _DROPPING = Stage.FAILED, Stage.FAILED_AGAIN, Stage.DROPPED
+
+
+Decide = Callable[[State, Seen], Decision]
+
+
+def for_guard(settings: Settings) -> Decide:
+    """A healthy step asks the same few questions each time, so the answers are kept."""
+    return functools.lru_cache(maxsize=256)(functools.partial(decide, settings))
 
 
 def decide(settings: Settings, state: State, seen: Seen) -> Decision:

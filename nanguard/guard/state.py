@@ -38,7 +38,7 @@ class Running(Undo):
 
 class GuardState:
     def __init__(self, settings: Settings, model: Any, optimizer: Any, scaler: Any) -> None:
-        self._settings = settings
+        self._settings, self._decide = settings, policy.for_guard(settings)
         has_model = several(model) or several(optimizer)
         self._model = train = ModelState(model, optimizer) if has_model else None
         self._scalers = [_checked(scaler, train)] if scaler is not None else []
@@ -77,9 +77,8 @@ class GuardState:
         owners: Sequence[Any] = (),
     ) -> None:
         """``again`` can run the call again, and may set attributes of the ``owners``."""
-        running.add(self._running.pop, threading.get_ident(), None)
-        self._running[threading.get_ident()] = running
-        running.add(self._await_step)
+        running.add(self._leave, thread := threading.get_ident())
+        self._running[thread] = running
         self.reporter.retry_dumps()
         scalers = {id(each.scaler): each for each in self._scalers if each.is_on()}
         call = Call(train, number, scalers, self.reporter.ranks, running, self._obstacle)
@@ -88,8 +87,9 @@ class GuardState:
         call.snapshot = train.snapshot(call.recording)
 
         self._end_pending()
-        parts = self._settings, self.reporter, function, call
-        state = self._carried._replace(in_a_row=function.in_a_row)
+        parts, state = (self._settings, self._decide, self.reporter, function, call), self._carried
+        if state.in_a_row != function.in_a_row:
+            state = state._replace(in_a_row=function.in_a_row)
         step = ModelStep(self._plan, *parts, state) if self._model else Step(*parts, state)
         running.step = step
         running.add(self._end, step, function, call)
@@ -101,7 +101,7 @@ class GuardState:
             if state.stage is Stage.SPOILED:
                 self._source.hear_clears(running, train.optimizers)
         is_due = number % self._settings.log_every == 0 and number != self._last_logged
-        if self.reporter.log is not None and is_due:
+        if is_due and self.reporter.log is not None:
             self._last_logged = number
             running.log = LayerLog(running, train, number, self.reporter.log)
 
@@ -146,23 +146,25 @@ class GuardState:
         return self.why_no_replay
 
     def _end(self, step: Step, function: Function, call: Call) -> None:
-        self._carried = policy.decide(self._settings, step.state, step.ending or Seen.END).state
+        self._carried = self._decide(step.state, step.ending or Seen.END).state
         function.in_a_row = self._carried.in_a_row
         step.close()
         self._copies_all |= call.recording is not None and call.recording.lost_an_argument()
 
-    def _await_step(self) -> None:
-        self._end_pending()
-        if self._carried.stage is Stage.SPOILED and self._model:
-            dropped = policy.decide(self._settings, self._carried, Seen.STEP).state
-            drops = policy.drops(self._settings, dropped)
-            self._pending = PendingUpdate(self._model.adapter, self._model.optimizers, drops=drops)
-            self._pending.start()
+    def _leave(self, thread: int) -> None:
+        try:
+            self._end_pending()
+            if self._carried.stage is Stage.SPOILED and (train := self._model):
+                drops = policy.drops(self._settings, self._decide(self._carried, Seen.STEP).state)
+                self._pending = PendingUpdate(train.adapter, train.optimizers, drops=drops)
+                self._pending.start()
+        finally:
+            self._running.pop(thread, None)
 
     def _end_pending(self) -> None:
         if (pending := self._pending) is not None:
             if pending.is_settled:
-                self._carried = policy.decide(self._settings, self._carried, Seen.CLEAR).state
+                self._carried = self._decide(self._carried, Seen.CLEAR).state
             pending.undo.close()
             self._pending = None
 

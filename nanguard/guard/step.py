@@ -39,6 +39,7 @@ class Step(Listener):
     def __init__(
         self,
         settings: Settings,
+        decide: policy.Decide,
         reporter: IncidentReporter,
         function: Function,
         call: Call,
@@ -46,7 +47,7 @@ class Step(Listener):
     ) -> None:
         self._settings, self._reporter, self._function = settings, reporter, function
         self._call, self._train, self._ranks = call, call.train, reporter.ranks
-        self.state = state
+        self._decide, self.state = decide, state
         self.ending: Seen | None = None
         """``None`` until the call has returned."""
         self._incident: Incident | None = None
@@ -95,7 +96,7 @@ class Step(Listener):
             scaler.abandon_step()
 
     def _observe(self, seen: Seen) -> Decision:
-        decision = policy.decide(self._settings, self.state, seen)
+        decision = self._decide(self.state, seen)
         self.state = decision.state
         return decision
 

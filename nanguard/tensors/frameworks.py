@@ -16,6 +16,7 @@ def awake() -> Iterator[Adapter]:
     return map(named, framework_table.imported("adapter"))
 
 
+@functools.cache
 def named(name: str) -> Adapter:
     adapter: Adapter = framework_table.load(name, "adapter").ADAPTER
     return adapter

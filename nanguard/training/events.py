@@ -32,6 +32,7 @@ class Source:
 
     def __init__(self, adapter: TrainingAdapter) -> None:
         self._adapter = adapter
+        self._of_scalers = {"scale": _scale, **dict.fromkeys(adapter.steps, _scaler_step)}
         self.hear_passes = patching.Shared(self._hook_passes)
         self._hear_updates = patching.Shared(adapter.hook_updates)
         self._hear_clears = patching.Shared(self._hook_clears)
@@ -54,10 +55,9 @@ class Source:
     def _hook_passes(self, undo: Undo) -> None:
         adapter = self._adapter
         adapter.hook_backward(undo)
-        for name in ("scale", *adapter.steps):
-            around = _scale if name == "scale" else _scaler_step
-            for cls in patching.definers(adapter.scaler, name):
-                hook(undo, adapter, cls, name, around, adapter)
+        for cls in patching.family(adapter.scaler):
+            for name in vars(cls).keys() & self._of_scalers:
+                hook(undo, adapter, cls, name, self._of_scalers[name], adapter)
 
     def _hook_clears(self, undo: Undo) -> None:
         adapter = self._adapter
@@ -163,7 +163,7 @@ def _scaler_step(
 
 def _request(optimizer: Any, *, has_closure: bool) -> list[Listener]:
     """Those to ask. A step on a thread that has none belongs to the latest on any thread."""
-    own = [x for x in listeners.current() if any(o is optimizer for o in x.optimizers)]
+    own = [x for x in listeners.current() if id(optimizer) in map(id, x.optimizers)]
     if not own and not listeners.is_replaying() and (gate := _gates.get(id(optimizer))):
         own = gate.listeners[-1:]
     asked = [listener for listener in reversed(own) if not listener.in_step]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +15,6 @@ from .recording import Recording
 from .state import Damage, TrainState, is_unexcused
 from .values import Named, bad_tally
 
-_VALUES = operator.methodcaller("values")
 _NONE = 0, 0, 0
 
 
@@ -110,7 +108,7 @@ class ModelState(TrainState[Snapshot]):
         return () if self.model is None else self.adapter.modules(self.model)
 
     def parameters(self, optimizers: Sequence[Any]) -> list[Any]:
-        return [p for each in optimizers for p in self.adapter.parameters(each)]
+        return list(itertools.chain.from_iterable(map(self.adapter.parameters, optimizers)))
 
     def all_parameters(self) -> list[Any]:
         own = [p for _, each in self.modules() for p in self.adapter.parameters_of(each).values()]
@@ -167,15 +165,11 @@ class ModelState(TrainState[Snapshot]):
 
     def _slots(self) -> list[Slot]:
         """It is run at each step, so the model is walked again only if its modules have changed."""
-        if self._submodules() != self._children:
+        if list(map(self.adapter.children_of, self._modules)) != self._children:
             self._modules = [module for _, module in self.modules()]
-            self._children = self._submodules()
+            self._children = [dict(self.adapter.children_of(each)) for each in self._modules]
         holders = filter(self.adapter.may_have_buffers, self._modules)
         return [Slot(module, *each) for module in holders for each in self.adapter.buffers(module)]
-
-    def _submodules(self) -> list[Any]:
-        families = map(self.adapter.children_of, self._modules)
-        return list(itertools.chain.from_iterable(map(_VALUES, families)))
 
     def _write(self, buffers: list[tuple[Slot, Any]]) -> None:
         for slot, values in buffers:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from typing import Any
 
 import torch
@@ -57,9 +56,12 @@ def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
 
 def _is_inner_step() -> bool:
     """A subclass's or a wrapper's ``step`` may call another. A replay's steps are its own."""
-    codes = (frame.f_code for frame in stack.frames())
-    own = itertools.takewhile(lambda code: code is not stack.run_closure.__code__, codes)
-    return sum(code is _HOOKED_STEP for code in own) > 1
+    steps = 0
+    for frame in stack.frames():
+        if frame.f_code is stack.run_closure.__code__:
+            break
+        steps += frame.f_code is _HOOKED_STEP
+    return steps > 1
 
 
 def _will_skip(optimizer: Any) -> bool:

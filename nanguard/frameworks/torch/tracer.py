@@ -209,8 +209,9 @@ class TorchTracer(Tracer):
         return self.context.names.of_tensor(is_it, op.site)
 
     def may_be_bad(self, values: Any) -> bool:
-        storages = map(calls.storage_of, floats_in(values))
-        return self.recorder.has_marks() and any(map(self.recorder.is_marked, storages))
+        if not self.recorder.has_marks():
+            return False
+        return any(map(self.recorder.is_marked, map(calls.storage_of, floats_in(values))))
 
     def leaves(self, roots: Sequence[Any]) -> Iterator[Any]:
         return graphs.leaves([each for each in roots if isinstance(each, torch.Tensor)])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 import operator
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -22,6 +23,7 @@ from . import compat, graphs, hooks, parallel
 from .adapter import optimizer_parameters
 from .master_weights import MasterWeights
 
+_PARAMETERS = operator.itemgetter("params")
 _DIVISORS = ("exp_avg_sq", "square_avg", "sum", "exp_inf", "row_var", "col_var", "variance")
 
 
@@ -139,9 +141,11 @@ class TorchTraining(TrainingAdapter):
         return _updated(optimizer)
 
     def divisors(self, optimizer: Any) -> list[Any]:
-        states: list[Any] = [s for s in optimizer.state.values() if isinstance(s, dict)]
-        keys = set().union(*states).intersection(_DIVISORS)
-        return [state.get(key) for key in keys for state in states]
+        states = list(filter(dict.__instancecheck__, optimizer.state.values()))
+        found: list[Any] = []
+        for key in set().union(*states).intersection(_DIVISORS):
+            found += map(dict.get, states, itertools.repeat(key))
+        return found
 
     def settings(self, optimizer: Any, parameter: Any) -> Settings:
         place = [id(each) for each in self.parameters(optimizer)].index(id(parameter))
@@ -233,7 +237,7 @@ def _groups(optimizer: Any) -> Any:
 
 
 def _updated(optimizer: Any) -> list[Any]:
-    return [parameter for group in _groups(optimizer) for parameter in group["params"]]
+    return list(itertools.chain.from_iterable(map(_PARAMETERS, _groups(optimizer))))
 
 
 def _started_accelerator() -> Any:
