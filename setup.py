@@ -1,4 +1,4 @@
-"""Builds the CPU backend with the best that the compiler offers."""
+"""Builds the compiled modules with the best that the compiler offers."""
 
 import os
 import shlex
@@ -31,9 +31,10 @@ OPENMP_FLAGS = [(["-fopenmp"], ["-fopenmp"]), (["-Xpreprocessor", "-fopenmp"], [
 
 class BuildExt(build_ext):  # type: ignore[misc]
     def build_extensions(self) -> None:
-        (extension,) = self.extensions
+        extension, _ = self.extensions
         if not self.builds(VECTOR_PROBE, [], []):
-            extension.optional = True
+            for each in self.extensions:
+                each.optional = True
             say("GCC 9+ or Clang was not found; only the slow NumPy backend will be available")
             return
         choices = [] if os.environ.get("NANGUARD_OPENMP") == "0" else OPENMP_FLAGS
@@ -81,6 +82,12 @@ native = Extension(
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
     py_limited_api=True,
 )
+batches = Extension(
+    "nanguard_backends._batches",
+    sources=["backends/_batches.pyx"],
+    define_macros=native.define_macros,
+    py_limited_api=True,
+)
 
 # As `nanguard.backends` the compiled module would be hidden by the source folder whenever
 # Python is started in a checkout, so the backends are a package of their own.
@@ -93,7 +100,7 @@ setup(
     package_dir={"nanguard_backends": "backends"},
     package_data={"": ["py.typed", "*.pyi", "src/*.cu", "src/*.cuh"]},
     include_package_data=False,
-    ext_modules=cythonize([native], build_dir="build/cython"),
+    ext_modules=cythonize([native, batches], build_dir="build/cython"),
     cmdclass={"build_ext": BuildExt},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

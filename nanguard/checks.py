@@ -15,13 +15,14 @@ from typing import Any, TypeVar, overload
 from .base import forks, listeners, ranks
 from .base.compiler import never_compiled
 from .base.errors import UnreadableError
-from .devices.protocol import Stats
+from .devices.protocol import Stats, Verdict
+from .devices.verdicts import any_of
 from .report import Level, NonFiniteError, Report, announce, error_message, merging
 from .report import finding as findings
 from .report.builder import UNNAMED, ReportBuilder, Skip
 from .report.log import log
 from .tensors import fast_path, frameworks, nest
-from .tensors.measure import any_nonfinite, measure
+from .tensors.measure import find_nonfinite, measure
 
 T = TypeVar("T")
 
@@ -64,6 +65,9 @@ def _on_all_ranks(x: Any, group: Any) -> bool:
 def _all_finite(x: Any) -> Any:
     if type(x) is float:
         return math.isfinite(x)
+    started, others = fast_path.find_on_devices(x)
+    if started and not others:
+        return not any_of(started)
     finite, tracing = True, None
     waiting: list[nest.Leaf] = []
     traced = []
@@ -83,10 +87,29 @@ def _all_finite(x: Any) -> Any:
 
 
 def _leaves_are_finite(leaves: list[nest.Leaf], so_far: bool) -> bool:
-    if so_far and (verdict := fast_path.all_finite([leaf.value for leaf in leaves])) is not None:
-        return verdict
-    views = [leaf.view() for leaf in leaves]
-    return so_far and not any_nonfinite(views)
+    if not so_far:
+        for leaf in leaves:
+            leaf.view()
+    return so_far and not _find_in_leaves(leaves)
+
+
+def start_check(tensors: list[Any]) -> Verdict:
+    """Whether any is not finite. For tensors on a device, only reading the answer waits."""
+    if (finite := fast_path.all_finite(tensors)) is not None:
+        return not finite
+    started, others = fast_path.find_on_devices(tensors)
+    return any_of([*started, bool(others) and _find_in_leaves(list(nest.walk(others)))])
+
+
+def _find_in_leaves(leaves: list[nest.Leaf]) -> Verdict:
+    values = [leaf.value for leaf in leaves]
+    if (finite := fast_path.all_finite(values)) is not None:
+        return not finite
+    started, others = fast_path.find_on_devices(values)
+    if started:
+        left = set(map(id, others))
+        leaves = [leaf for leaf in leaves if id(leaf.value) in left]
+    return any_of([*started, find_nonfinite([leaf.view() for leaf in leaves])])
 
 
 @never_compiled

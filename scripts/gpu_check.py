@@ -78,9 +78,14 @@ SIDE_BY_SIDE = [
         [sys.executable, "-m", "nanguard", "backends"],
         [_KERNEL_TESTS],
     ),
-    Step("with-cupy", SIDE_BY_SIDE_SECONDS, tests=_TORCH_TESTS, environment={"WITHOUT_CUPY": ""}),
     Step(
-        "without-cupy", SIDE_BY_SIDE_SECONDS, tests=_TORCH_TESTS, environment={"WITHOUT_CUPY": "1"}
+        "with-cupy", SIDE_BY_SIDE_SECONDS, tests=_TORCH_TESTS, environment={"WITHOUT_BACKEND": ""}
+    ),
+    Step(
+        "without-cupy",
+        SIDE_BY_SIDE_SECONDS,
+        tests=_TORCH_TESTS,
+        environment={"WITHOUT_BACKEND": "1"},
     ),
     _sanitized("memcheck", "views or first_and_last"),
     _sanitized("racecheck", "mixtures"),
@@ -101,7 +106,7 @@ class Runner:
             "PYTHONUNBUFFERED": "1",
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
             "COLUMNS": str(LINE_WIDTH),
-            "REQUIRE_GPU": "1",
+            "DEVICE": "cuda",
             "JAX_PLATFORMS": "cuda",
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         }

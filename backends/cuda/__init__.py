@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 
 from nanguard.base.errors import warn
 from nanguard.devices.formats import FLOAT32, Format
-from nanguard.devices.protocol import PROTOCOL, Backend, Buffer, Tally, Verdict
+from nanguard.devices.protocol import PROTOCOL, Backend, Batch, Buffer, Tally, Verdict
+from nanguard.devices.self_checks import SelfChecks
+from nanguard.devices.verdicts import Deferred
 
 from . import plan, selfcheck
-from .driver import Driver, Ticket
+from .driver import Driver
 
 
 class CudaBackend(Backend):
@@ -25,13 +27,13 @@ class CudaBackend(Backend):
 
     def __init__(self) -> None:
         self._driver = Driver()
-        self._problems: dict[tuple[str, Format], str | None] = {}
+        self._checks, self._has_warned = SelfChecks(), False
 
     def accepts(self, buffer: Buffer) -> bool:
         size = buffer.format.real.size
         if size > 8 or buffer.swapped or any(n % size for n in (buffer.address, *buffer.strides)):
             return False
-        return not self._problem(buffer.device, buffer.format)
+        return not self._problem(buffer.device, buffer.stream, buffer.format)
 
     def accepts_scale(self, scale: Buffer) -> bool:
         return scale.format.name in plan.SCALE_TYPES and self.accepts(scale)
@@ -41,7 +43,7 @@ class CudaBackend(Backend):
         for (device, stream), numbers in self._queues(buffers).items():
             own = [buffers[number] for number in numbers]
             tickets.append(self._driver.submit(device, stream, plan.find(own), own))
-        return _Any(tickets)
+        return Deferred(tickets)
 
     def stats(self, buffers: Sequence[Buffer]) -> list[Tally]:
         queued = []
@@ -64,7 +66,25 @@ class CudaBackend(Backend):
                 reads.append(scale)
             others = {buffer.stream for buffer in reads} - {stream}
             tickets.append(self._driver.submit(device, stream, work, (reads, writes), others))
-        return _Any(tickets)
+        return Deferred(tickets)
+
+    def find_in_batches(
+        self, device: str, stream: int, batches: tuple[Batch, ...], owner: object
+    ) -> Verdict | None:
+        if any(self._problem(device, stream, batch.format) for batch in batches):
+            return None
+        work = plan.of_batches(batches, None)
+        return self._driver.submit(self._number(device), stream, work, owner)
+
+    def unscale_batches(
+        self, device: str, stream: int, batches: tuple[Batch, ...], owner: object, scale: Any
+    ) -> Verdict | None:
+        if any(self._problem(device, stream, batch.format) for batch in batches):
+            return None
+        if isinstance(scale, Buffer) and not (scale.stream == stream and self.accepts_scale(scale)):
+            return None
+        work = plan.of_batches(batches, plan.scale_words(scale))
+        return self._driver.submit(self._number(device), stream, work, (owner, scale))
 
     def to_host(self, buffer: Buffer) -> NDArray[Any]:
         return buffer.view_of(self._driver.download(self._number(buffer.device), buffer))
@@ -86,8 +106,8 @@ class CudaBackend(Backend):
 
     def instruction_set(self) -> str:
         number = self._driver.current_device()
-        broken = self._problem(f"cuda:{number}", FLOAT32)
-        return "none: copies to the host" if broken else self._driver.describe(number)
+        broken = self._problem(f"cuda:{number}", 0, FLOAT32)
+        return "none: its kernels do not work" if broken else self._driver.describe(number)
 
     def _number(self, device: str) -> int:
         return int(device.partition(":")[2] or self._driver.current_device())
@@ -108,27 +128,17 @@ class CudaBackend(Backend):
         self._driver.upload(number, buffer, np.ascontiguousarray(values))
         return buffer
 
-    def _problem(self, device: str, fmt: Format) -> str | None:
+    def _problem(self, device: str, stream: int, fmt: Format) -> str | None:
         """Why a format's kernels cannot be used on a device. They are tried on first use."""
-        if (device, fmt) not in self._problems:
+
+        def check() -> str | None:
+            self._driver.refuse_capture(stream)
             upload = functools.partial(self._uploaded, self._number(device))
-            try:
-                wrong = selfcheck.problem(self, fmt, upload)
-                problem = wrong and f"failed their self-check: {wrong}"
-            except MemoryError:  # Perhaps only for now, so it is not remembered.
-                warn(f"{device} has no free memory for the self-check, so a tensor is copied")
-                return "out of memory"
-            except Exception as error:
-                problem = f"could not be compiled or run: {type(error).__name__}: {error}"
-            if problem and not any(self._problems.values()):
-                warn(f"{device} tensors are copied to the host: the {fmt.name} kernels {problem}")
-            self._problems[device, fmt] = problem
-        return self._problems[device, fmt]
+            wrong = selfcheck.problem(self, fmt, upload)
+            return wrong and f"they failed their self-check: {wrong}"
 
-
-class _Any:
-    def __init__(self, tickets: list[Ticket]) -> None:
-        self._tickets = tickets
-
-    def __bool__(self) -> bool:
-        return sum(map(bool, self._tickets)) > 0  # Each is read, so that it lets go of its tensors.
+        problem = self._checks.problem((device, fmt), check)
+        if problem and not self._has_warned:
+            self._has_warned = True
+            warn(f"{device} tensors take a slower route than the {fmt.name} kernels: {problem}")
+        return problem

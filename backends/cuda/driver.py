@@ -5,20 +5,24 @@ from __future__ import annotations
 import collections
 import contextlib
 import ctypes
+import functools
 import re
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
 from importlib import resources
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nanguard.base.errors import refuse_capture
 from nanguard.devices.protocol import Buffer
 
 from .plan import THREADS, Plan
 
 OPTIONS = ("--std=c++17",)
 _FILES = ("numbers.cuh", "tiles.cuh", "find.cu", "stats.cu", "unscale.cu")
+_LEGACY_STREAM = 1
 _BLOCKS_PER_PROCESSOR = 32  # Several waves, so that the last one leaves little idle.
 
 
@@ -35,23 +39,42 @@ def source(kernel: str | None = None) -> str:
 class Ticket:
     """Work that has been queued. It holds all the memory involved until that work is done."""
 
-    def __init__(self, event: Any, address: int, size: int, held: object) -> None:
-        self._state: tuple[Any, int, int, object] | bytes = event, address, size, held
+    def __init__(self, driver: Driver, number: int, stream: int, queued: _Queued) -> None:
+        self._driver, self._number, self._stream = driver, number, stream
+        self._state: _Queued | bytes = queued
+
+    @property
+    def device(self) -> str:
+        return f"cuda:{self._number}"
 
     def is_done(self) -> bool:
         state = self._state
-        return isinstance(state, bytes) or bool(state[0].done)
+        return isinstance(state, bytes) or bool(state.event.done)
 
     def results(self) -> bytes:
         state = self._state  # Read once, as another thread may be here too.
         if not isinstance(state, bytes):
-            event, address, size, _ = state
-            event.synchronize()
-            self._state = state = ctypes.string_at(address, size)
+            state.event.synchronize()
+            self._state = state = ctypes.string_at(state.staging.ptr, state.size)
         return state
 
     def __bool__(self) -> bool:
         return any(self.results())
+
+    def write_to(self, flag: Buffer) -> bool:
+        if isinstance(state := self._state, bytes) or flag.stream != self._stream:
+            return False
+        self._driver.copy_flag(self._number, state, flag)
+        return True
+
+
+class _Queued(NamedTuple):
+    event: Any
+    staging: Any
+    table: Any
+    size: int
+    """Of the results, in bytes. They start the table, and are copied to the staging memory."""
+    held: object
 
 
 class Driver:
@@ -75,15 +98,22 @@ class Driver:
         return device if device >= 0 else self.current_device()
 
     def describe(self, device: int) -> str:
-        return f"sm_{self._cuda.Device(device).compute_capability}"
+        with self._on(device):
+            return f"sm_{self._cuda.Device(device).compute_capability}"
+
+    def refuse_capture(self, stream: int) -> None:
+        """The default stream is never captured, and to ask about it would end another's capture."""
+        if stream > _LEGACY_STREAM and self._runtime.streamIsCapturing(stream):
+            refuse_capture()
 
     def submit(
         self, device: int, stream: int, plan: Plan, held: object, others: Iterable[int] = ()
     ) -> Ticket:
         """Queues a plan, and never waits. It is also ordered within the ``others`` streams."""
-        self._release_finished()
-        runtime, words = self._runtime, np.array(plan.words, np.int64)
-        with self._cuda.Device(device):
+        runtime, words = self._runtime, plan.words
+        with self._on(device):
+            self.refuse_capture(stream)
+            self._release_finished()
             most_blocks = self._blocks_for(device)
             kernels = [self._kernel(launch.kernel) for launch in plan.launches]
             # Pinned, because a copy from ordinary memory may wait for the stream.
@@ -103,9 +133,17 @@ class Driver:
             done = queue.record(self._event())
             for other in other_queues:
                 other.wait_event(done)
-        ticket = Ticket(done, staging.ptr, size, (staging, table, held))
+        ticket = Ticket(self, device, stream, _Queued(done, staging, table, size, held))
         self._queued.append(ticket)
         return ticket
+
+    def copy_flag(self, device: int, queued: _Queued, flag: Buffer) -> None:
+        runtime, stream = self._runtime, flag.stream
+        with self._on(device):
+            kind = runtime.memcpyDeviceToDevice
+            runtime.memcpyAsync(flag.address, queued.table.ptr, flag.format.size, kind, stream)
+            done = self._stream(stream).record(self._event())
+        self._queued.append(Ticket(self, device, stream, queued._replace(event=done, held=flag)))
 
     def download(self, device: int, buffer: Buffer) -> NDArray[np.uint8]:
         """The bytes between the buffer's bounds."""
@@ -118,7 +156,7 @@ class Driver:
         self._copy(device, buffer.stream, buffer.bounds()[0], copy.ctypes.data, copy.nbytes)
 
     def empty(self, device: int, stream: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
-        with self._cuda.Device(device):
+        with self._on(device):
             # Not `with stream`, which on leaving forgets a stream that the user set by `use()`.
             before = self._cuda.get_current_stream()
             self._stream(stream).use()
@@ -130,9 +168,26 @@ class Driver:
     def current_stream(self) -> int:
         return int(self._cuda.get_current_stream().ptr)
 
+    @contextlib.contextmanager
+    def _on(self, device: int) -> Iterator[None]:
+        """Not CuPy's ``with Device``, which on leaving makes a context on the GPU that was current.
+
+        In a program that never set one, that is GPU 0 in every rank, at half a gigabyte each.
+        """
+        if device == self.current_device():
+            yield
+            return
+        cuda = _cuda_driver()
+        _require(cuda.cuCtxPushCurrent_v2(_primary_context(device)))
+        try:
+            yield
+        finally:
+            _require(cuda.cuCtxPopCurrent_v2(ctypes.pointer(ctypes.c_void_p())))
+
     def _copy(self, device: int, stream: int, to: int, start: int, size: int) -> None:
         if size:
-            with self._cuda.Device(device):
+            with self._on(device):
+                self.refuse_capture(stream)
                 self._runtime.memcpyAsync(to, start, size, self._runtime.memcpyDefault, stream)
                 self._runtime.streamSynchronize(stream)
 
@@ -161,6 +216,26 @@ class Driver:
                     ticket.results()
                 else:
                     self._queued.append(ticket)
+
+
+@functools.cache
+def _cuda_driver() -> Any:
+    """For the few calls that CuPy does not wrap."""
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+@functools.cache
+def _primary_context(number: int) -> ctypes.c_void_p:
+    """The one that the tensors on that GPU are in already."""
+    cuda, device, context = _cuda_driver(), ctypes.c_int(), ctypes.c_void_p()
+    _require(cuda.cuDeviceGet(ctypes.pointer(device), number))
+    _require(cuda.cuDevicePrimaryCtxRetain(ctypes.pointer(context), device))
+    return context
+
+
+def _require(status: int) -> None:
+    if status:
+        raise OSError(f"the CUDA driver gave error {status} on switching to another GPU")
 
 
 class _External:

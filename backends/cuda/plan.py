@@ -12,14 +12,16 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nanguard.devices.formats import Format
-from nanguard.devices.protocol import Buffer, Tally
+from nanguard.devices.protocol import Batch, Buffer, Tally
 
 THREADS = 256
 TILE_BYTES = THREADS * 4 * 16
 SCALE_TYPES = ("number", "float16", "bfloat16", "float32", "float64", "int32", "int64")
 
+_PLANS_KEPT = 32  # A step has a few lists: gradients, weights, and those of each optimizer.
 _TALLY_WORDS = 9
 _TALLY = struct.Struct("=7Q2d")
 _ALL_BITS, _SIGN = 2**64 - 1, 2**63
@@ -32,7 +34,7 @@ class Launch(NamedTuple):
 
 
 class Plan(NamedTuple):
-    words: list[int]
+    words: NDArray[np.int64]
     result_words: int
     launches: list[Launch]
 
@@ -71,9 +73,38 @@ def unscale(sources: Sequence[Buffer], targets: Sequence[Buffer], scale: float |
         source, target = whole.as_reals(), whole_target.as_reals()
         operation = "unscale" if source.format is target.format else "master"
         groups[f"{operation}_{_family(source.format)}", source.format].append(_Job(source, target))
+    return _plan(groups, 1, scale_words(scale))
+
+
+def scale_words(scale: float | Buffer) -> tuple[int, int]:
     if isinstance(scale, Buffer):
-        return _plan(groups, 1, (scale.address, SCALE_TYPES.index(scale.format.name)))
-    return _plan(groups, 1, (*struct.unpack("q", struct.pack("d", scale)), 0))
+        return scale.address, SCALE_TYPES.index(scale.format.name)
+    return struct.unpack("q", struct.pack("d", scale))[0], 0
+
+
+@functools.lru_cache(maxsize=_PLANS_KEPT)
+def of_batches(batches: tuple[Batch, ...], scale: tuple[int, int] | None) -> Plan:
+    """To find, or given a scale, to unscale in place.
+
+    A plan is kept under the very addresses and sizes that it holds. So it is only ever given out
+    for tensors that lie there now, and it keeps none alive.
+    """
+    parts, launches, offset = [np.zeros(1, np.int64)], [], 1
+    for fmt, spans in batches:
+        start, numel = np.frombuffer(spans, np.int64).reshape(-1, 2).T
+        lead = start % 16 // fmt.size
+        tiles = -(-(numel + lead) * fmt.size // TILE_BYTES)
+        end, count = tiles.cumsum(), len(start)
+        axes, jobs = np.zeros((count, 4), np.int64), np.zeros((count, 10), np.int64)
+        axes[:, 0], axes[:, 1:3] = numel, fmt.size
+        jobs.T[:6] = start, start, numel, lead, end - tiles, end
+        jobs[:, 8], jobs[:, 9] = 1, np.arange(offset, offset + axes.size, 4)
+        header = _header(fmt, count, int(end[-1]), (0, 0, 0), scale or (0, 0))
+        kernel = f"unscale_{fmt.name}" if scale else f"find_{fmt.size}"
+        launches.append(Launch(kernel, offset + axes.size, int(end[-1])))
+        parts += axes.ravel(), np.array(header, np.int64), jobs.ravel()
+        offset += axes.size + len(header) + jobs.size
+    return Plan(np.concatenate(parts), 1, launches)
 
 
 def tallies(buffers: Sequence[Buffer], results: bytes) -> list[Tally]:
@@ -130,8 +161,14 @@ def _plan(
             count, tiles = count + 1, end
         if count:
             launches.append(Launch(kernel, len(words), tiles))
-            words += (count, tiles, fmt.bad_mask, fmt.only_nan or 0, *table, *scale, *records)
-    return Plan(words, result_words, launches)
+            words += (*_header(fmt, count, tiles, table, scale), *records)
+    return Plan(np.array(words, np.int64), result_words, launches)
+
+
+def _header(
+    fmt: Format, jobs: int, tiles: int, table: Sequence[int], scale: Sequence[int]
+) -> Sequence[int]:
+    return jobs, tiles, fmt.bad_mask, fmt.only_nan or 0, *table, *scale
 
 
 def _in_memory_order(source: Buffer, target: Buffer | None) -> tuple[int, int, int, list[_Axis]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import sys
 import warnings
+from typing import NoReturn
 
 
 class UnreadableError(TypeError):
@@ -17,6 +18,13 @@ class UnreadableError(TypeError):
 
 class BackendError(RuntimeError):
     """A backend that was asked for cannot be used."""
+
+
+def refuse_capture() -> NoReturn:
+    raise BackendError(
+        "nanguard cannot be called while a CUDA graph is being captured, since a replay of the "
+        "graph would not give it the answer. Call it on the graph's tensors after each replay"
+    )
 
 
 def printable(text: str) -> str:

@@ -1,9 +1,13 @@
-"""Gives each backend its buffers in one call, and does on a host copy what it cannot do."""
+"""Gives each backend its buffers in one call.
+
+What a device's backend cannot do is left to the operators of the tensor's own framework, and what
+those cannot do is done on a host copy.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +16,10 @@ from ..base.errors import BackendError, quoted
 from . import registry
 from .formats import Format
 from .protocol import Backend, Buffer, Tally, Verdict, defines
+from .verdicts import any_of
+
+Routes = tuple[dict[Backend, list[int]], list[int]]
+"""The numbers of the buffers that each backend takes, and of those that must be copied."""
 
 
 class Job(NamedTuple):
@@ -22,16 +30,15 @@ class Job(NamedTuple):
     target: Buffer
 
 
-def find_nonfinite(buffers: Sequence[Buffer]) -> bool:
+def find_nonfinite(buffers: Sequence[Buffer]) -> Verdict:
+    """Every device is started before any is waited for."""
     direct, copied = _route("find_nonfinite", buffers)
-    # Every device is started before any is waited for.
     verdicts = [
         _given(backend, backend.find_nonfinite([buffers[n] for n in own]))
         for backend, own in direct.items()
     ]
-    return any(verdicts) or any(
-        registry.host_backend().find_nonfinite([on_host(buffers[number])]) for number in copied
-    )
+    copies = (on_host(buffers[number]) for number in copied)
+    return any_of([*verdicts, any(registry.host_backend().find_nonfinite([x]) for x in copies)])
 
 
 def stats(buffers: Sequence[Buffer]) -> list[Tally]:
@@ -48,7 +55,7 @@ def unscale(jobs: Sequence[Job], scale: float | Buffer) -> Verdict:
     """A scale may be a buffer only if the jobs ``can_take`` it."""
     direct, copied = _route_jobs(jobs)
     for name, _, target in (jobs[number] for number in copied):
-        if target.device != "cpu" and not defines(registry.require(target.device), "from_host"):
+        if target.device != "cpu" and not defines(_copier(target), "from_host"):
             raise BackendError(
                 f"cannot write to {quoted(name)}: the backend for {target.device} has no from_host"
             )
@@ -56,59 +63,30 @@ def unscale(jobs: Sequence[Job], scale: float | Buffer) -> Verdict:
         _given(backend, backend.unscale(*_sides(jobs, own), scale))
         for backend, own in direct.items()
     ]
-    verdicts += [_unscale_on_host(jobs[number], scale) for number in copied]
-    if all(isinstance(verdict, (bool, np.bool_)) for verdict in verdicts):
-        return any(verdicts)
-    return Deferred(verdicts)
+    return any_of(verdicts + [_unscale_on_host(jobs[number], scale) for number in copied])
+
+
+def may_take(scale: Buffer) -> bool:
+    return any(backend.accepts_scale(scale) for backend in registry.backends_of(scale))
 
 
 def can_take(scale: Buffer, jobs: Sequence[Job]) -> bool:
-    """Whether all of this work is done by kernels on the scale's device, and none overwrites it."""
+    """Whether all of this work is done on the scale's device, and none overwrites it."""
     low, high = scale.bounds()
     for _, _, target in jobs:
         start, end = target.bounds()
-        if target.device != scale.device or (start < high and low < end):
+        overlaps = target.handle == scale.handle and start < high and low < end
+        if target.device != scale.device or overlaps:
             return False
-    return not _route_jobs(jobs)[1]
-
-
-class Deferred:
-    """``found_inf`` of tensors on a device. Reading it as a bool waits for the device."""
-
-    def __init__(self, parts: Sequence[Verdict]) -> None:
-        self._parts = parts
-
-    def __bool__(self) -> bool:
-        self._parts = [bool(part) for part in self._parts]  # All, so that each lets go of tensors.
-        return any(self._parts)
-
-    def __or__(self, other: Verdict) -> Deferred:
-        return Deferred([*self._parts, other])
-
-    __ror__ = __or__
-
-    def __eq__(self, other: object) -> bool:
-        return bool(self) == (bool(other) if isinstance(other, Deferred) else other)
-
-    def __hash__(self) -> int:
-        return hash(bool(self))
-
-    def __index__(self) -> int:
-        return int(bool(self))
-
-    def __add__(self, other: float) -> float:
-        return bool(self) + other
-
-    __radd__ = __add__
-
-    def __repr__(self) -> str:
-        return repr(bool(self))
+    direct, copied = _route_jobs(jobs)
+    reach = registry.backends_of(scale)
+    return not copied and all(each in reach and each.accepts_scale(scale) for each in direct)
 
 
 def on_host(buffer: Buffer) -> Buffer:
     if buffer.device == "cpu":
         return buffer
-    backend = registry.require(buffer.device)
+    backend = _copier(buffer)
     copy = Buffer.from_array(np.asarray(backend.to_host(buffer)))
     if (copy.format, copy.shape) != (buffer.format, buffer.shape):
         raise BackendError(
@@ -120,8 +98,7 @@ def on_host(buffer: Buffer) -> Buffer:
 
 def addressable(buffer: Buffer) -> Buffer:
     """The buffer or a copy of it, of which a part can be taken by address."""
-    in_place = buffer.device == "cpu" or registry.require(buffer.device).takes_views
-    return buffer if in_place else on_host(buffer)
+    return buffer if buffer.device == "cpu" or _copier(buffer).takes_views else on_host(buffer)
 
 
 def empty_like(buffer: Buffer, fmt: Format) -> Any:
@@ -161,34 +138,44 @@ def _sides(jobs: Sequence[Job], numbers: list[int]) -> tuple[list[Buffer], list[
     return [jobs[n].source for n in numbers], [jobs[n].target for n in numbers]
 
 
-def _route(operation: str, buffers: Sequence[Buffer]) -> tuple[dict[Backend, list[int]], list[int]]:
-    """The numbers of the buffers that each backend takes, and of those that must be copied."""
-    by_device: defaultdict[str, list[int]] = defaultdict(list)
+def _copier(buffer: Buffer) -> Backend:
+    """One that can copy part of a tensor, if there is one."""
+    return max(registry.backends_of(buffer), key=lambda backend: backend.takes_views)
+
+
+def _route(operation: str, buffers: Sequence[Buffer]) -> Routes:
+    return _routes(operation, buffers, lambda backend, n: backend.accepts(buffers[n]))
+
+
+def _route_jobs(jobs: Sequence[Job]) -> Routes:
+    def accepts(backend: Backend, number: int) -> bool:
+        _, source, target = jobs[number]
+        if source is target:
+            return backend.accepts(source)
+        is_in_reach = backend in registry.backends_of(target)
+        return is_in_reach and backend.accepts(source) and backend.accepts(target)
+
+    return _routes("unscale", [job.source for job in jobs], accepts)
+
+
+def _routes(
+    operation: str, buffers: Sequence[Buffer], accepts: Callable[[Backend, int], bool]
+) -> Routes:
+    alike: defaultdict[tuple[str, type], list[int]] = defaultdict(list)
     for number, buffer in enumerate(buffers):
-        by_device[buffer.device].append(number)
-    direct: dict[Backend, list[int]] = {}
+        alike[buffer.device, type(buffer.owner)].append(number)
+    direct: defaultdict[Backend, list[int]] = defaultdict(list)
     copied: list[int] = []
-    for device, numbers in by_device.items():
-        backend = registry.require(device)
-        if not defines(backend, operation):
-            copied += numbers
-        elif not defines(backend, "accepts"):
-            direct.setdefault(backend, []).extend(numbers)
-        else:
-            for number in numbers:
-                taken = backend.accepts(buffers[number])
-                (direct.setdefault(backend, []) if taken else copied).append(number)
+    for numbers in alike.values():
+        for backend in registry.backends_of(buffers[numbers[0]]):
+            if defines(backend, operation):
+                takes_all = not defines(backend, "accepts")
+                left = [] if takes_all else [n for n in numbers if not accepts(backend, n)]
+                if len(left) < len(numbers):
+                    direct[backend] += sorted({*numbers} - {*left}) if left else numbers
+                numbers = left
+        copied += numbers
     return direct, copied
-
-
-def _route_jobs(jobs: Sequence[Job]) -> tuple[dict[Backend, list[int]], list[int]]:
-    direct, copied = _route("unscale", [job.source for job in jobs])
-    for backend, own in list(direct.items()):
-        if defines(backend, "accepts"):
-            refused = {number for number in own if not backend.accepts(jobs[number].target)}
-            copied += sorted(refused)
-            direct[backend] = [number for number in own if number not in refused]
-    return {backend: own for backend, own in direct.items() if own}, copied
 
 
 def _unscale_on_host(job: Job, scale: float | Buffer) -> Verdict:
@@ -197,5 +184,5 @@ def _unscale_on_host(job: Job, scale: float | Buffer) -> Verdict:
         return registry.host_backend().unscale([source], [target], scale)
     values = np.empty(target.shape, target.format.dtype)
     found = registry.host_backend().unscale([on_host(source)], [Buffer.from_array(values)], scale)
-    registry.require(target.device).from_host(values, target)
+    _copier(target).from_host(values, target)
     return found

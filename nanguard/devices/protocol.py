@@ -244,6 +244,39 @@ class Verdict(Protocol):
     def __bool__(self) -> bool: ...
 
 
+class DeviceVerdict(Verdict, Protocol):
+    """One that other work on its device can use, with no wait."""
+
+    @property
+    def device(self) -> str: ...
+
+    def write_to(self, flag: Buffer) -> bool:
+        """Queues a write of 0 or 1 to one int32. ``False`` if it must be read on the host."""
+
+
+class Batch(NamedTuple):
+    """Tensors of one float format, each of which fills its memory with no gaps."""
+
+    format: Format
+    spans: bytes
+    """The address and the number of elements of each, as pairs of int64."""
+
+
+class TakesBatches(Protocol):
+    """A backend that can do without a ``Buffer`` for each tensor. ``None`` declines.
+
+    ``owner`` keeps their memory alive, and no two of them overlap if they are to be written.
+    """
+
+    def find_in_batches(
+        self, device: str, stream: int, batches: tuple[Batch, ...], owner: object
+    ) -> Verdict | None: ...
+
+    def unscale_batches(
+        self, device: str, stream: int, batches: tuple[Batch, ...], owner: object, scale: Any
+    ) -> Verdict | None: ...
+
+
 class Backend:
     """Works on the memory of one kind of device. Subclass it to add a device.
 

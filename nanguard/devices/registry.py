@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from ..base import forks
 from ..base.errors import BackendError, warn
-from .protocol import PROTOCOL, Backend, defines
+from .protocol import PROTOCOL, Backend, Buffer, defines
 
 VARIABLE = "NANGUARD_BACKEND"
 GROUP = "nanguard.backends"
@@ -67,6 +67,7 @@ on_change: list[Callable[[], None]] = []
 """Those that remember a choice of backend are told to forget it."""
 
 _forced: list[Backend] = []
+_operators: dict[type, Callable[[str], Backend]] = {}
 _warned: set[str] = set()
 
 
@@ -140,6 +141,20 @@ def require(device: str) -> Backend:
     if backend is None:
         raise BackendError(f"there is no backend for {device}. {why_no_backend(device)}")
     return backend
+
+
+def offer_operators(owner: type, operators: Callable[[str], Backend]) -> None:
+    """A framework's own, by kind of device, for the buffers whose owners are of that class."""
+    _operators[owner] = operators
+
+
+def backends_of(buffer: Buffer) -> list[Backend]:
+    """Those that can reach it, best first."""
+    device = buffer.device
+    for owner, operators in _operators.items() if device != "cpu" else ():
+        if isinstance(buffer.owner, owner):
+            return [*filter(None, [backend_for(device)]), operators(device.partition(":")[0])]
+    return [require(device)]
 
 
 def host_backend() -> Backend:

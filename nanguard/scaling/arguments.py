@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..base.errors import quoted
-from ..devices import registry
+from ..devices import dispatch
 from ..devices.formats import FLOAT32, FORMATS, Format
 from ..devices.protocol import Buffer
 from ..tensors import nest
@@ -32,7 +32,7 @@ def read_scale(scale: Any) -> float | Buffer:
     view = leaf.view()
     if math.prod(view.shape) != 1:
         raise ValueError(f"scale must have one element, and its shape is {view.shape}")
-    if isinstance(view, Buffer) and registry.require(view.device).accepts_scale(view):
+    if isinstance(view, Buffer) and dispatch.may_take(view):
         return view
     return scale_value(view)
 

@@ -30,13 +30,17 @@ def unscale_(x: Any, scale: Any) -> Verdict:
     once. If anything is wrong with the arguments, nothing is changed. For tensors on a GPU,
     the answer waits for the device only when it is read as a bool.
     """
+    found: Verdict | None
     try:
         if (found := fast_path.unscale_(x, scale)) is not None:
             return found
-        batch, leaves = _Batch(read_scale(scale)), list(nest.walk(x, gradients=True))
-        require_declared(leaves)
-        if (found := fast_path.unscale_([leaf.value for leaf in leaves], batch.scale)) is not None:
+        batch = _Batch(read_scale(scale))
+        if (found := fast_path.unscale_on_device(x, batch.scale)) is not None:
             return found
+        require_declared(leaves := list(nest.walk(x, gradients=True)))
+        for shortcut in fast_path.unscale_, fast_path.unscale_on_device:
+            if (found := shortcut([leaf.value for leaf in leaves], batch.scale)) is not None:
+                return found
     except (KeyboardInterrupt, SystemExit) as interrupt:
         interrupt.add_note(_INTERRUPTED)
         raise

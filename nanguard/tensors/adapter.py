@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ..base.errors import UnreadableError
 from ..devices import registry
 from ..devices.formats import Format
-from ..devices.protocol import Buffer, Reader
+from ..devices.protocol import Buffer, Reader, Verdict
 from .views import Composite, Shard, View, pieces_of
 
 
@@ -184,6 +184,14 @@ class Adapter(ABC):
 
     def reader(self, cls: type) -> Reader | None:
         """For a class of ordinary tensors, how the CPU backend can read them by itself."""
+        return None
+
+    def find_on_devices(self, tensors: Any) -> tuple[list[Verdict], Sequence[Any]]:
+        """Starts a check of those in a list that need no ``Buffer``, and gives the others."""
+        return [], tensors
+
+    def unscale_on_device(self, tensors: Any, scale: Any) -> Verdict | None:
+        """``unscale_`` with no ``Buffer`` for each. ``None`` if nothing was done."""
         return None
 
     def tracing(self, tensor: Any) -> Tracing | None:

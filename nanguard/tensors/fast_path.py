@@ -1,16 +1,34 @@
-"""The CPU backend's way round the frontend, for ordinary host tensors and plain nests of them.
+"""Ways round the frontend for ordinary tensors: the CPU backend's, and a framework's on devices.
 
 Each function gives ``None`` where the usual route must be taken.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..devices import registry
-from ..devices.protocol import HostBackend, Reader, Shortcuts, Stats
+from ..devices.protocol import HostBackend, Reader, Shortcuts, Stats, Verdict
 from . import frameworks
+from .adapter import Adapter
+
+
+def find_on_devices(x: Any) -> tuple[list[Verdict], Sequence[Any]]:
+    """Starts to check what it can of a tensor or a list, and gives all that is left."""
+    tensors, adapter = _listed(x)
+    return adapter.find_on_devices(tensors) if adapter else ([], tensors)
+
+
+def unscale_on_device(x: Any, scale: Any) -> Verdict | None:
+    tensors, adapter = _listed(x)
+    return adapter.unscale_on_device(tensors, scale) if adapter else None
+
+
+def _listed(x: Any) -> tuple[Sequence[Any], Adapter | None]:
+    tensors = x if type(x) in (list, tuple) else [x]
+    first = next((each for each in tensors if each is not None), None)
+    return tensors, None if first is None else frameworks.adapter_for(type(first))
 
 
 def _reader_for(cls: type) -> Reader | None:

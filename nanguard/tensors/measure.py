@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..devices import dispatch
-from ..devices.protocol import Buffer, Index, Stats, Tally
+from ..devices.protocol import Buffer, Index, Stats, Tally, Verdict
 from .views import Blocks, Composite, Piece, Remote, View, pieces_of, shifted, unravel
 
 _NEIGHBOURS = 3
@@ -41,6 +41,11 @@ class Partial(NamedTuple):
 
 
 def any_nonfinite(views: Iterable[View]) -> bool:
+    return bool(find_nonfinite(views))
+
+
+def find_nonfinite(views: Iterable[View]) -> Verdict:
+    """It waits for no device, unless a tensor there is in several pieces."""
     buffers, composites, remotes = [], [], []
     for view in views:
         if isinstance(view, Buffer):
@@ -49,11 +54,10 @@ def any_nonfinite(views: Iterable[View]) -> bool:
             composites.append(view)
         else:
             remotes.append(view.remote)
-    return (
-        dispatch.find_nonfinite(buffers)
-        or any(map(_has_nonfinite, composites))
-        or any(bad for blocks in _run(remotes, _has_nonfinite) for _, bad in blocks.results)
-    )
+    found = dispatch.find_nonfinite(buffers)
+    if found is True or any(map(_has_nonfinite, composites)):
+        return True
+    return any(bad for each in _run(remotes, _has_nonfinite) for _, bad in each.results) or found
 
 
 def measure(views: Sequence[View]) -> list[Measurement]:

@@ -1,4 +1,5 @@
 import ctypes
+import functools
 import subprocess
 import sys
 from pathlib import Path
@@ -40,6 +41,7 @@ def gpu(library, monkeypatch):
     gpu = HostGpu(library)
     monkeypatch.setitem(sys.modules, "cupy", gpu.as_cupy())
     monkeypatch.setattr(driver, "_BLOCKS_PER_PROCESSOR", 3)  # So that blocks span tensors.
+    monkeypatch.setattr(driver, "_cuda_driver", functools.cache(gpu.as_cuda_driver))
     gpu.backend = CudaBackend()
     with registry.using(gpu.backend):
         yield gpu

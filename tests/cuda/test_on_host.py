@@ -167,7 +167,7 @@ def test_a_lack_of_memory_is_not_held_against_the_kernels(gpu, monkeypatch):
     x = gpu.array([NAN])
     with monkeypatch.context() as patch:
         patch.setattr("cupy.empty", full)
-        with pytest.warns(RuntimeWarning, match="no free memory"):
+        with pytest.warns(RuntimeWarning, match="MemoryError"):
             assert not ng.all_finite(x)
     assert not ng.all_finite(x)
     assert gpu.launches

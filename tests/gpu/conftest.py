@@ -1,6 +1,7 @@
 """Runs each test that takes ``device`` on the CPU, and on CUDA where there is a GPU.
 
-REQUIRE_GPU=1 leaves the CPU out and makes a missing GPU a failure. WITHOUT_CUPY=1 hides CuPy.
+DEVICE=cuda or DEVICE=sim runs them on that alone; the second is ``support.simulated_device``.
+WITHOUT_BACKEND=1 hides CuPy, or the simulated device's kernels.
 """
 
 import os
@@ -10,17 +11,20 @@ import pytest
 import torch
 
 from nanguard.devices import registry
-from nanguard_backends.cuda import CudaBackend
+from nanguard.frameworks.torch import operators
 from nanguard_backends.cuda.driver import Driver
 
-REQUIRE_GPU, WITHOUT_CUPY = (
-    os.environ.get(name) == "1" for name in ("REQUIRE_GPU", "WITHOUT_CUPY")
-)
-DEVICES = ["cuda"] if REQUIRE_GPU else ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+DEVICE, WITHOUT_BACKEND = os.environ.get("DEVICE"), os.environ.get("WITHOUT_BACKEND") == "1"
+DEVICES = [DEVICE] if DEVICE else ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
-if WITHOUT_CUPY:
+if WITHOUT_BACKEND:
     assert "cupy" not in sys.modules, "CuPy was imported before it could be hidden"
     sys.modules["cupy"] = None
+if DEVICE == "sim":
+    from support import simulated_device
+
+    if not WITHOUT_BACKEND:
+        registry.register_backend(simulated_device.Kernels)
 
 
 @pytest.fixture(scope="module", params=DEVICES)
@@ -30,27 +34,35 @@ def device(request):
     return request.param
 
 
+@pytest.fixture
+def sim():
+    """For a test that counts reads, or that needs something else which only this device has."""
+    if DEVICE != "sim":
+        pytest.skip("this needs DEVICE=sim")
+    return simulated_device
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
     """The results are the same on every route, so they cannot show which one was taken."""
     if "device" not in item.fixturenames:
         return (yield)
     routes = set()
-    submit, accepts = Driver.submit, CudaBackend.accepts
 
-    def watched_submit(*args, **kwargs):
-        routes.add("kernels")
-        return submit(*args, **kwargs)
+    def watch(owner, name, route):
+        def watched(*args, **kwargs):
+            routes.add(route)
+            return original(*args, **kwargs)
 
-    def watched_accepts(backend, buffer):
-        if not (accepted := accepts(backend, buffer)):
-            routes.add(f"{buffer.format.name} refused by the kernels")
-        return accepted
+        original = getattr(owner, name)
+        patch.setattr(owner, name, watched)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Driver, "submit", watched_submit)
-        patch.setattr(CudaBackend, "accepts", watched_accepts)
-        patch.setattr(registry, "warn_of_host_copy", lambda device: routes.add("host copy"))
+        watch(Driver, "submit", "kernels")
+        watch(operators.Operators, "works", "operators")
+        if DEVICE == "sim":
+            watch(simulated_device.Kernels, "_host", "kernels")
+        patch.setattr(operators, "warn", lambda _: routes.add("host copy"))
         result = yield
     intended = intended_routes(item.funcargs["device"])
     assert routes == intended, f"it took {sorted(routes)}, not {sorted(intended)}"
@@ -58,10 +70,7 @@ def pytest_runtest_call(item):
 
 
 def intended_routes(device):
-    if WITHOUT_CUPY:
-        with pytest.raises(ImportError):
-            import cupy  # noqa: F401
     if device == "cpu":
         return set()
-    has_cupy = not WITHOUT_CUPY and (REQUIRE_GPU or registry.backend_for(device) is not None)
-    return {"kernels" if has_cupy else "host copy"}
+    has_kernels = not WITHOUT_BACKEND and (DEVICE or registry.backend_for(device) is not None)
+    return {"kernels" if has_kernels else "operators"}

@@ -10,7 +10,7 @@ from nanguard import testing
 from nanguard.devices import registry
 from support import NAN, assert_same_values, unscaled, values
 
-if registry.backend_for("cuda") is None and not os.environ.get("REQUIRE_GPU"):
+if registry.backend_for("cuda") is None and os.environ.get("DEVICE") != "cuda":
     pytest.skip("there is no GPU", allow_module_level=True)
 
 import cupy

@@ -19,13 +19,14 @@ class HostGpu:
         self.queues = collections.defaultdict(collections.deque)
         self.launches, self.waits = [], 0
         self.device = self.stream = 0
-        self.allocations = {}
+        self.allocations, self.contexts, self.capturing = {}, set(), set()
 
     def drain(self, key, until=lambda: False):
         while self.queues[key] and not until():
             self.queues[key].popleft()()
 
     def enqueue(self, stream, work):
+        self.contexts.add(self.device)
         self.queues[self.device, stream].append(work)
 
     def array(self, values, device=0, stream=0):
@@ -41,7 +42,9 @@ class HostGpu:
             streamSynchronize=self.synchronize,
             memcpyHostToDevice=1,
             memcpyDeviceToHost=2,
+            memcpyDeviceToDevice=3,
             memcpyDefault=4,
+            streamIsCapturing=self.capturing.__contains__,
         )
         cuda = SimpleNamespace(
             runtime=runtime,
@@ -56,6 +59,30 @@ class HostGpu:
             get_current_stream=lambda: Stream(self, self.stream),
         )
         return SimpleNamespace(cuda=cuda, RawKernel=self.raw_kernel, empty=self.empty)
+
+    def as_cuda_driver(self):
+        """A context is its device's number plus one."""
+        earlier = []
+
+        def answer(pointer, value):
+            pointer.contents.value = value
+            return 0
+
+        def push(context):
+            earlier.append(self.device)
+            self.device = context.value - 1
+            return 0
+
+        def pop(pointer):
+            left, self.device = self.device, earlier.pop()
+            return answer(pointer, left + 1)
+
+        return SimpleNamespace(
+            cuDeviceGet=answer,
+            cuDevicePrimaryCtxRetain=lambda pointer, device: answer(pointer, device.value + 1),
+            cuCtxPushCurrent_v2=push,
+            cuCtxPopCurrent_v2=pop,
+        )
 
     def empty(self, shape, dtype):
         return self.array(np.full(shape, 77, dtype), self.device, self.stream)
@@ -100,6 +127,7 @@ class Device(contextlib.AbstractContextManager):
 
     def __exit__(self, *_):
         self.gpu.device = self.before
+        self.gpu.contexts.add(self.before)  # As cudaSetDevice does.
 
 
 class Stream:

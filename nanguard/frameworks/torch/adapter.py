@@ -13,7 +13,7 @@ from ...base.errors import UnreadableError
 from ...base.private import Missing
 from ...devices import registry
 from ...devices.formats import Format
-from ...devices.protocol import Buffer, Exchange, Reader
+from ...devices.protocol import Buffer, Exchange, Reader, Verdict
 from ...tensors.adapter import (
     NO_ATTRIBUTES,
     Adapter,
@@ -23,14 +23,12 @@ from ...tensors.adapter import (
     Member,
     Role,
     gradient_members,
-    has_backend,
     model_members,
 )
 from ...tensors.foreign import dlpack
 from ...tensors.views import Shard, View
-from . import attributes, compat, memory, quantized
+from . import attributes, batches, compat, memory, operators, quantized
 
-_DTYPES = {fmt: dtype for dtype, fmt in memory.FORMAT_OF.items()}
 _LABELS = (torch.dtype, torch.device)  # As in the state_dict of a quantized model.
 
 
@@ -77,11 +75,11 @@ class TorchAdapter(Adapter):
 
     def allocate(self, tensor: Any, fmt: Format) -> Destination:
         if tensor.layout is torch.strided and not tensor.is_nested:
-            result = torch.empty_like(tensor, dtype=_DTYPES[fmt], requires_grad=False)
+            result = torch.empty_like(tensor, dtype=memory.DTYPE_OF[fmt], requires_grad=False)
             if result.is_conj() or result.is_neg():
                 result = result.resolve_conj().resolve_neg()
         else:
-            result = tensor.detach().to(_DTYPES[fmt], copy=True)
+            result = tensor.detach().to(memory.DTYPE_OF[fmt], copy=True)
         return self.overwrite(result)
 
     def members(self, obj: Any) -> Iterable[Member] | None:
@@ -173,6 +171,12 @@ class TorchAdapter(Adapter):
             return None
         return Reader(memory.plain, _exchange(), writable=cls is torch.Tensor)
 
+    def find_on_devices(self, tensors: Any) -> tuple[list[Verdict], Sequence[Any]]:
+        return batches.find(tensors)
+
+    def unscale_on_device(self, tensors: Any, scale: Any) -> Verdict | None:
+        return batches.unscale_(tensors, scale)
+
     def open_opaque(self, obj: Any) -> Iterable[Member] | None:
         return attributes.open_opaque(obj)
 
@@ -205,9 +209,6 @@ def _exchange() -> Exchange | None:
 
 def _workable(part: Any) -> Any:
     """A dense tensor itself, or a copy if a backend could not work on it where it lies."""
-    if not has_backend(str(part.device)):
-        registry.warn_of_host_copy(str(part.device))
-        part = part.detach().cpu()
     if part.is_conj() or part.is_neg():
         part = part.detach().resolve_conj().resolve_neg()
     return part
@@ -224,3 +225,4 @@ def optimizer_parameters(optimizer: Any) -> Iterator[tuple[str, Any]]:
 
 
 ADAPTER = TorchAdapter()
+registry.offer_operators(torch.Tensor, operators.for_kind)

@@ -70,6 +70,26 @@ untransformed = _find("torch:_C._functorch.get_unwrapped", lost=_IN_TRANSFORMS)
 is_functional = _find("torch:_is_functional_tensor", lost=_IN_TRANSFORMS)
 apply_pending_writes = _find("torch:_sync", lost=_IN_TRANSFORMS)
 
+
+def _norm_of_each(tensors: Any, order: float) -> list[Any]:
+    return [torch.linalg.vector_norm(each, order) for each in tensors]
+
+
+def _multiply_each(tensors: Any, factor: Any) -> None:
+    for each in tensors:
+        each.mul_(factor)
+
+
+foreach_norm = _find("torch:_foreach_norm", otherwise=_norm_of_each)
+foreach_mul_ = _find("torch:_foreach_mul_", otherwise=_multiply_each)
+without_modes = _find(
+    "torch:_C._DisableTorchDispatch",
+    lost="a trace takes the operations that check a tensor on a GPU for the program's own",
+    otherwise=contextlib.nullcontext,
+)
+without_overrides = _find("torch:_C.DisableTorchFunction", otherwise=contextlib.nullcontext)
+without_transforms = _find("torch:_C._DisableFuncTorch", otherwise=contextlib.nullcontext)
+
 locate_shard = NAMES.later(
     "torch.distributed.tensor._utils:compute_local_shape_and_global_offset",
     lost="a bad value in a DTensor is placed within its shard, and not within the whole",

@@ -15,7 +15,7 @@ from ...base.errors import UnreadableError
 from ...base.private import require
 from ...devices.formats import FORMATS
 from ...devices.protocol import Buffer
-from ...tensors.adapter import has_backend, unknown_dtype, via_host
+from ...tensors.adapter import unknown_dtype
 from ...tensors.views import (
     Composite,
     Coordinates,
@@ -38,6 +38,7 @@ FORMAT_OF = {
     # torch's int4 and the like are placeholders with no defined layout.
     and not (fmt.kind == "integer" and name[-4:] in ("int1", "int2", "int4"))
 }
+DTYPE_OF = {fmt: dtype for dtype, fmt in FORMAT_OF.items()}
 _FLOAT4_PAIRS = getattr(torch, "float4_e2m1fn_x2", None)
 _PACKED_BLOCK = 1 << 18
 
@@ -61,6 +62,9 @@ def dense(tensor: Any, on_cpu: bool = False) -> Buffer:
     fmt = FORMAT_OF.get(tensor.dtype)
     if fmt is None:
         raise unknown_dtype(tensor.dtype)
+    if not (on_cpu or tensor.is_cpu) and is_opaque(tensor):
+        layout = str(tensor.device), fmt.dtype, tensor.shape
+        return Buffer.on_device(tensor.detach(), *layout, handle=id(tensor))
     size = fmt.size
     try:
         shape, strides = tuple(tensor.shape), tuple([size * step for step in tensor.stride()])
@@ -74,8 +78,9 @@ def dense(tensor: Any, on_cpu: bool = False) -> Buffer:
     if on_cpu or tensor.is_cpu:
         buffer = Buffer(address, fmt, shape, strides, (tensor, storage), True)
     else:
-        stream = compat.raw_stream(tensor.device.index) if tensor.is_cuda else 0
-        place = str(tensor.device), False, stream
+        stream = stream_of(tensor.device)
+        # On MPS it is the address of an object, so that tensors which lie apart seem to overlap.
+        place = str(tensor.device), False, stream, address - skipped if tensor.is_mps else None
         buffer = Buffer(address, fmt, shape, strides, tensor.detach(), True, *place)
     if 0 not in shape:
         # A freed FSDP shard keeps its shape, and a wrapper or zero tensor even a storage size.
@@ -84,6 +89,15 @@ def dense(tensor: Any, on_cpu: bool = False) -> Buffer:
         if address <= skipped:
             raise UnreadableError(f"this {type(tensor).__name__} has no memory of its own")
     return buffer
+
+
+def stream_of(device: Any) -> int:
+    return int(compat.raw_stream(device.index)) if device.type == "cuda" else 0
+
+
+def is_opaque(tensor: Any) -> bool:
+    """On a device that builds a graph, as XLA does, a tensor has no address."""
+    return type(tensor) in PLAIN_CLASSES and tensor.device.type in ("xla", "lazy")
 
 
 def _unwrap(tensor: Any) -> Any:
@@ -140,8 +154,6 @@ def view(tensor: Any) -> View:
     if tensor.is_nested:
         return _nested(tensor, dtype, device)
     shape = tuple(tensor.shape)
-    if not has_backend(device):
-        return via_host(dtype, shape, device, lambda: view(_on_host(tensor)))
     if tensor.is_mkldnn or tensor.is_quantized:
         # Their memory does not hold the values as they are seen, and a scale may be NaN.
         expand = tensor.detach().to_dense if tensor.is_mkldnn else tensor.dequantize
@@ -156,10 +168,6 @@ def view(tensor: Any) -> View:
     if tensor.is_neg() and not tensor.is_complex():
         return Composite(dtype, shape, device, lambda: pieces_of(buffer), negated=True)
     return buffer
-
-
-def _on_host(tensor: Any) -> Any:
-    return tensor.detach().cpu().resolve_neg()
 
 
 def _stored_values(tensor: Any) -> Any:

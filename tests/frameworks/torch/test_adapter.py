@@ -239,7 +239,7 @@ def test_gpt2_gradients_unscale_to_what_torch_gives():
     assert all(map(torch.equal, (p.grad for p in model.parameters()), expected))
 
 
-def test_a_device_with_no_backend_is_copied_with_one_warning():
+def test_a_device_that_has_no_addresses_is_checked_by_its_own_operators():
     result = run_python("""
         import torch, torch._lazy.ts_backend, nanguard as ng, warnings
         warnings.simplefilter("always")
@@ -249,10 +249,10 @@ def test_a_device_with_no_backend_is_copied_with_one_warning():
         assert (ng.stats(t).device, ng.stats(t).first_bad) == ("lazy:0", (1,))
         result, found = ng.unscale(t, 4.0)
         assert found and result.device == t.device and result.cpu()[0] == 1
+        assert "[1]  4  [nan]" in str(ng.scan(t))
         assert ng.unscale_([t, t], 2.0) and t.cpu()[0] == 2
     """)
-    assert result.stderr.count("copied to the host") == 1
-    assert "fast path" in result.stderr
+    assert "nanguard" not in result.stderr
 
 
 def test_ordinary_tensors_give_no_warning():

@@ -1,0 +1,17 @@
+from collections.abc import Iterable
+from typing import Any
+
+class Group:
+    device: Any
+    dtype: Any
+    tensors: list[Any]
+    storages: list[Any]
+    spans: bytes
+
+class Sorter:
+    def __init__(
+        self, tensor: type, parameter: type, storage: type, sizes: dict[Any, int], base: str
+    ) -> None: ...
+    def sort(self, items: Iterable[Any], writes: bool) -> tuple[list[Group], list[Any]]: ...
+
+def are_apart(groups: list[Group], address: int, size: int) -> bool: ...
