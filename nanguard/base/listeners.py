@@ -69,6 +69,7 @@ class _PerThread(threading.local):
 
 
 _local = _PerThread()
+_everywhere: list[Listener] = []
 _IS_REPLAY = operator.attrgetter("is_replay")
 
 
@@ -77,9 +78,13 @@ def listen(undo: patching.Undo, listener: Listener) -> None:
     patching.append(undo, _local.all, listener)
 
 
+def listen_to_all_threads(undo: patching.Undo, listener: Listener) -> None:
+    patching.append(undo, _everywhere, listener)
+
+
 def current() -> list[Listener]:
-    """Those of the calling thread, earliest first."""
-    found: list[Listener] = []
+    """Those that hear the calling thread, earliest first."""
+    found = _everywhere.copy()
     for listener in _local.all:
         if listener.is_replay:
             found.clear()

@@ -25,6 +25,7 @@ class Undo:
         self._steps.append((function, args))
 
     def enter(self, context: AbstractContextManager[Any]) -> None:
+        """Here and in ``register``, the way back exists only once the change has been made."""
         step = context.__exit__, (None, None, None)
         context.__enter__()
         self._steps.append(step)

@@ -6,8 +6,10 @@ Only then are the weights and the optimizer's state copied before a step, since 
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
+from ..checks import scan
 from ..training.model_state import ModelState
 
 _LARGEST_ON_TRIAL = 1 << 28  # Bytes of weights that are copied only to be on the safe side.
@@ -20,8 +22,10 @@ class CopyPlan:
         """Whether a backward pass follows a step, as in a GAN. ``None`` until that is known."""
         self._moves_early: dict[int, bool] = {}
         """Whether an optimizer calls its closure after it has moved the weights, as LBFGS does."""
-        self._closures: dict[int, tuple[int, list[int] | None]] = {}
-        """In a step with a closure: the calls so far and, at first, the weights' versions."""
+        self._moves_first: set[int] = set()
+        """Those that do so before its first call, as SAM does."""
+        self._closures: dict[int, tuple[int, Callable[[], bool] | None]] = {}
+        """In a step with a closure: the calls so far and, at first, a test for moved weights."""
 
     def needs_copy(self, optimizer: Any, has_closure: bool, others_wait: bool) -> bool:
         """Before each step."""
@@ -32,7 +36,7 @@ class CopyPlan:
         if key not in self._moves_early and _requires_closure(type(optimizer)):
             self._moves_early[key] = True
         known = self._moves_early.get(key)
-        self._closures[key] = 0, self._versions(optimizer) if known is None else None
+        self._closures[key] = 0, self._watch(optimizer) if known is None else None
         if known is None:
             size = sum(map(self._adapter.nbytes, self._adapter.parameters(optimizer)))
             return needed or size <= _LARGEST_ON_TRIAL
@@ -42,12 +46,22 @@ class CopyPlan:
         """Each time that its step asks to go on."""
         if (key := id(optimizer)) not in self._closures:
             return False
-        calls, versions = self._closures[key]
-        self._closures[key] = calls + 1, versions
-        has_moved = calls > 0 or (versions is not None and versions != self._versions(optimizer))
+        calls, has_changed = self._closures[key]
+        self._closures[key] = calls + 1, has_changed
+        has_moved = calls > 0 or (has_changed is not None and has_changed())
+        has_moved |= key in self._moves_first
+        if has_moved and not calls:
+            self._moves_first.add(key)
         if has_moved:
             self._moves_early[key] = True
         return has_moved
+
+    def is_moving(self) -> bool:
+        """Whether a step that is under way may have moved the weights."""
+        return any(
+            calls or key in self._moves_first or (has_changed is not None and has_changed())
+            for key, (calls, has_changed) in self._closures.items()
+        )
 
     def step_taken(self, optimizer: Any) -> None:
         if self._closures.pop(id(optimizer), None):
@@ -58,11 +72,20 @@ class CopyPlan:
             self.interleaves = True
 
     def call_ended(self, *, has_stepped_all: bool) -> None:
+        self._closures.clear()
         if self.interleaves is None and has_stepped_all:
             self.interleaves = False
 
-    def _versions(self, optimizer: Any) -> list[int]:
-        return list(map(self._adapter.version, self._adapter.parameters(optimizer)))
+    def _watch(self, optimizer: Any) -> Callable[[], bool]:
+        """A write through ``.data`` changes no version, so the extremes are compared too."""
+
+        def signs() -> list[object]:
+            parameters = self._adapter.parameters(optimizer)
+            extremes = [(each.min, each.max) for each in scan(parameters).values()]
+            return [*map(self._adapter.version, parameters), *extremes]
+
+        before = signs()
+        return lambda: signs() != before
 
 
 def _requires_closure(cls: type) -> bool:

@@ -15,13 +15,14 @@ from ..training.state import TrainState
 from .incidents.incident import Incident
 from .settings import PathLike, Settings
 from .state import GuardState, Running
-from .step import Function
+from .step import FunctionRecord
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 VERSION = 1
 _COUNTERS = ("step", "consecutive", "total")
+_counting = threading.Lock()  # Not each guard's own, which could not be pickled.
 
 
 class Guard:
@@ -58,8 +59,8 @@ class Guard:
         if inspect.isroutine(model):
             raise TypeError("Guard takes a model; to decorate a function, write @nanguard.Guard()")
         self._state = GuardState(settings, model, optimizer, scaler)
-        self._functions: dict[Hashable, tuple[Function, TrainState[Any]]] = {}
-        self._steps, self._lock, self._loaded_in_a_row = 0, threading.Lock(), 0
+        self._functions: dict[Hashable, tuple[FunctionRecord, TrainState[Any]]] = {}
+        self._steps, self._loaded_in_a_row = 0, 0
 
     @property
     def incidents(self) -> list[Incident]:
@@ -75,7 +76,7 @@ class Guard:
         inner = function.func if isinstance(function, functools.partial) else function
         key: Any = getattr(inspect.unwrap(inner), "__code__", type(inner))
         state, is_method = self._state, _takes_self(function)
-        new = Function(self._loaded_in_a_row), state.train_state()
+        new = FunctionRecord(self._loaded_in_a_row), state.train_state()
         own, train = self._functions.setdefault(key, new)
         bound = [inner.__self__] if inspect.ismethod(inner) else []
 
@@ -83,9 +84,8 @@ class Guard:
         def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
             if state.is_in_a_call() or listeners.is_replaying():  # It is part of a larger step.
                 return function(*args, **kwargs)
-            with self._lock:
-                number, self._steps = self._steps, self._steps + 1
-            running, owners = Running(), args[:1] if is_method else bound
+            number, running = self._count_step(), Running()
+            owners = args[:1] if is_method else bound
             try:
                 with running:
                     state.begin(running, number, own, train, function, (args, kwargs), owners)
@@ -101,6 +101,11 @@ class Guard:
                 running.close()
 
         return guarded
+
+    def _count_step(self) -> int:
+        with _counting:
+            self._steps += 1
+            return self._steps - 1
 
     def state_dict(self) -> dict[str, int]:
         """The counts of steps, of incidents in a row and of all incidents, with a version."""

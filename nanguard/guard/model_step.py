@@ -46,6 +46,8 @@ class ModelStep(Step):
         self._requests += 1
         self._function.takes_steps = True
         snapshot, key = self._call.snapshot, id(optimizer)
+        if self.state.stage is Stage.DROPPED and not self._waiting:
+            self._observe(Seen.END)  # Each has lost one step, and this is a further update.
         others_wait = len(self._waiting) > (key in self._waiting)
         if not self._plan.needs_copy(optimizer, has_closure, others_wait):
             return
@@ -138,7 +140,7 @@ class ModelStep(Step):
         return self._has_updated or not self._function.takes_steps
 
     def _has_stepped(self) -> bool:
-        return bool(self._moved or self._call.snapshot.optimizers)
+        return bool(self._moved) or self._plan.is_moving()
 
     def _has_bad_gradients(self, optimizers: Sequence[Any]) -> bool:
         is_known = self.state.stage in policy.LOST_EARLIER

@@ -23,7 +23,7 @@ class PendingUpdate(listeners.Listener):
 
     def start(self) -> None:
         source = events.source(self._adapter)
-        listeners.listen(self.undo, self)
+        listeners.listen_to_all_threads(self.undo, self)
         source.hear_clears(self.undo, self.optimizers)
         for optimizer in self.optimizers:
             source.gate(optimizer).hold(self.undo, self)
@@ -39,7 +39,10 @@ class PendingUpdate(listeners.Listener):
 
     def cleared(self, owner: Any) -> None:
         if isinstance(owner, self._adapter.model):
-            self._settle(self.optimizers)
+            own = {id(tensor) for _, tensor in self._adapter.named_tensors(owner)}
+            parameters = self._adapter.parameters
+            if cleared := [o for o in self.optimizers if own & set(map(id, parameters(o)))]:
+                self._settle(cleared)
         elif owner in self.optimizers:
             self._settle([owner])
 

@@ -114,8 +114,13 @@ Decide = Callable[[State, Seen], Decision]
 
 
 def for_guard(settings: Settings) -> Decide:
+    return functools.partial(_decide, settings.on_nonfinite, settings.max_consecutive)
+
+
+@functools.lru_cache(maxsize=1024)
+def _decide(on_nonfinite: str, max_consecutive: int, state: State, seen: Seen) -> Decision:
     """A healthy step asks the same few questions each time, so the answers are kept."""
-    return functools.lru_cache(maxsize=256)(functools.partial(decide, settings))
+    return decide(Settings(on_nonfinite=on_nonfinite, max_consecutive=max_consecutive), state, seen)
 
 
 def decide(settings: Settings, state: State, seen: Seen) -> Decision:

@@ -25,7 +25,7 @@ from .pending import PendingUpdate
 from .policy import Seen, Stage
 from .replay import Call, not_replayed
 from .settings import Settings
-from .step import Function, Step
+from .step import FunctionRecord, Step
 
 
 class Running(Undo):
@@ -34,6 +34,11 @@ class Running(Undo):
     is_over = False
     step: Step
     log: LayerLog | None = None
+
+    def forget(self) -> None:
+        """The step refers back to this, and a cycle would keep the call's tensors alive."""
+        vars(self).pop("step", None)
+        self.log = None
 
 
 class GuardState:
@@ -55,6 +60,10 @@ class GuardState:
             self._gates = [self._source.gate(each) for each in optimizers]
             constants.note(train.constants(), "when the guard was made")
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A guarded function is pickled to be sent to a worker. No call is running there."""
+        return {**vars(self), "_running": {}, "_pending": None}
+
     def train_state(self) -> TrainState[Any]:
         """For one more function."""
         return self._model or ReturnedState()
@@ -70,7 +79,7 @@ class GuardState:
         self,
         running: Running,
         number: int,
-        function: Function,
+        function: FunctionRecord,
         train: TrainState[Any],
         again: Callable[..., Any] | None,
         arguments: tuple[tuple[Any, ...], Mapping[str, Any]],
@@ -79,6 +88,7 @@ class GuardState:
         """``again`` can run the call again, and may set attributes of the ``owners``."""
         running.add(self._leave, thread := threading.get_ident())
         self._running[thread] = running
+        running.add(running.forget)
         self.reporter.retry_dumps()
         scalers = {id(each.scaler): each for each in self._scalers if each.is_on()}
         call = Call(train, number, scalers, self.reporter.ranks, running, self._obstacle)
@@ -145,7 +155,7 @@ class GuardState:
             return self.why_no_replay or not_replayed("another thread is using the model")
         return self.why_no_replay
 
-    def _end(self, step: Step, function: Function, call: Call) -> None:
+    def _end(self, step: Step, function: FunctionRecord, call: Call) -> None:
         self._carried = self._decide(step.state, step.ending or Seen.END).state
         function.in_a_row = self._carried.in_a_row
         step.close()

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..base.errors import quoted
+from ..base.failures import optional
 from ..base.listeners import Listener
 from ..report import NonFiniteError
 from ..tensors import nest
 from ..training import adapter as adapters
-from ..training.state import CannotRestore
+from ..training.state import CannotRestore, Damage
 from ..training.values import Named, gradients_in
 from . import policy
 from .incidents import evidence as evidences
@@ -24,7 +25,7 @@ from .settings import Settings
 
 
 @dataclass
-class Function:
+class FunctionRecord:
     """What is kept for each guarded function, or a GAN's good half would hide its bad one."""
 
     in_a_row: int = 0
@@ -41,7 +42,7 @@ class Step(Listener):
         settings: Settings,
         decide: policy.Decide,
         reporter: IncidentReporter,
-        function: Function,
+        function: FunctionRecord,
         call: Call,
         state: policy.State,
     ) -> None:
@@ -126,7 +127,9 @@ class Step(Listener):
 
     def _fail(self, tensors: Callable[[], Named], stop: int | None) -> None:
         before, call = self.state, self._call
-        damage = self._train.damage(call.snapshot)
+        damage = Damage()
+        with optional("the state could not be searched for earlier damage"):
+            damage = self._train.damage(call.snapshot)
         is_damaged = self._ranks.any(bool(damage.names))
         decision = self._observe(Seen.INCURABLE if is_damaged else Seen.FAULT)
         evidence = evidences.gather(call, self._loss, tensors, damage)

@@ -8,7 +8,7 @@ from typing import Any
 from .incidents.incident import Incident
 from .settings import PathLike, Settings
 from .state import GuardState, Running
-from .step import Function
+from .step import FunctionRecord
 
 
 class TrainerGuard:
@@ -48,7 +48,7 @@ class TrainerGuard:
     def _start(self, model: Any, optimizers: Any, scaler: Any, owners: Sequence[Any]) -> GuardState:
         """A replay leaves the attributes of the ``owners`` as they were."""
         self._stop()
-        self._function, self._owners = Function(), owners
+        self._function, self._owners = FunctionRecord(), owners
         self._state = GuardState(self._settings, model, optimizers, scaler)
         return self._state
 

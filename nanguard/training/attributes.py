@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any
+
+import numpy as np
 
 from ..base.patching import Undo
 from . import adapter as adapters
@@ -20,8 +23,7 @@ def keep(undo: Undo, owners: Iterable[Any]) -> None:
     seen: set[int] = set()
     while waiting:
         container, depth = waiting.popleft()
-        if depth == 1:
-            _keep_tensor(undo, container)
+        _keep_count(undo, container)
         if id(container) not in seen and (refill := _REFILLS.get(type(container))):
             seen.add(id(container))
             is_mapping = isinstance(container, dict)
@@ -31,11 +33,15 @@ def keep(undo: Undo, owners: Iterable[Any]) -> None:
                 waiting += [(each, depth + 1) for each in (items.values() if is_mapping else items)]
 
 
-def _keep_tensor(undo: Undo, value: Any) -> None:
-    """Such as a count, which is added to in place."""
+def _keep_count(undo: Undo, value: Any) -> None:
+    """A tensor of one element, which may be added to in place."""
     adapter = adapters.of_class(type(value))
-    if adapter and isinstance(value, adapter.tensor) and getattr(value, "ndim", None) == 0:
-        undo.add(adapter.write, value, adapter.copy(value))
+    if type(value) is np.ndarray and value.size == 1 and value.flags.writeable:
+        undo.add(np.copyto, value, value.copy())
+    elif adapter and adapter.tensor is value.__class__:
+        with contextlib.suppress(RuntimeError):  # A nested tensor has no shape.
+            if tuple(value.shape) in ((), (1,)):
+                undo.add(adapter.write, value, adapter.copy(value))
 
 
 def _refill_dict(container: dict[Any, Any], items: dict[Any, Any]) -> None:

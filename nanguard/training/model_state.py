@@ -93,8 +93,12 @@ class ModelState(TrainState[Snapshot]):
         return result, bool(self.optimizers)
 
     def damage(self, snapshot: Snapshot) -> Damage:
+        """Bad weights that the snapshot has good copies of are put back, as after SAM's ascent."""
+        if (bad := self.bad_parameters(self.all_parameters())) and snapshot.optimizers:
+            self.restore(snapshot._replace(buffers=[]))
+            bad = self.bad_parameters(bad)
         names = self.names()
-        weights = {names[id(p)]: p for p in self.bad_parameters(self.all_parameters())}
+        weights = {names[id(p)]: p for p in bad}
         copies = [slot._replace(tensor=copy) for slot, copy in snapshot.buffers]
         return Damage([*weights, *self._bad_among(copies)], weights)
 

@@ -2,8 +2,12 @@
 
 import collections
 import concurrent.futures
+import copy
+import gc
+import pickle
 import re
 import threading
+import weakref
 
 import lightning
 import numpy as np
@@ -66,6 +70,46 @@ def test_a_bad_step_is_dropped_while_another_thread_is_in_a_call():
     assert_same(state(model, optimizer), before)
     assert "another thread" in guard.incidents[0].note
     assert patched(optimizer) == unpatched
+
+
+def test_gradients_that_are_cleared_on_another_thread_end_a_spoiled_update():
+    model, optimizer = start()
+    gather = ng.Guard(model, optimizer, on_nonfinite="skip")(lambda x: model(x).backward())
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(gather, batch(bad=NAN)).result()
+        optimizer.zero_grad()
+        pool.submit(gather, batch()).result()
+    optimizer.step()
+    assert optimizer.state[model.head.bias]["step"] == 1
+
+
+def test_a_spoiled_update_costs_one_step_of_a_call_that_takes_several():
+    model, optimizer = start()
+    guard = ng.Guard(model, optimizer, on_nonfinite="skip")
+    guard(lambda: model(batch(bad=NAN)).backward())()
+    guard(lambda: [optimizer.step(), *(plain_step(model, optimizer)(batch()) for _ in "ab")])()
+    assert optimizer.state[model.head.bias]["step"] == 2
+
+
+@pytest.mark.parametrize("poison", [None, NAN])
+def test_a_call_keeps_no_tensor_alive_for_the_garbage_collector(poison):
+    model, optimizer = start()
+    step = ng.Guard(model, optimizer, on_nonfinite="skip", replay=False)(
+        plain_step(model, optimizer)
+    )
+    gc.disable()
+    try:
+        alive = [weakref.ref(x := batch(bad=poison)), weakref.ref(step(x))]
+        del x
+        assert [each() for each in alive] == [None, None]
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_guard_can_be_sent_to_a_worker(copied):
+    with pytest.raises(ng.NonFiniteError), np.errstate(all="ignore"):
+        copied(ng.Guard())(np.sqrt)(-np.ones(2))
 
 
 @pytest.mark.parametrize("trace_is_first", [True, False])
@@ -175,6 +219,52 @@ def test_an_optimizer_that_moves_before_its_closure_fails(kind, is_large, monkey
         assert (model[0].item() == 0.5, says_so) == (is_known, is_known)
 
 
+class Sharpness(torch.optim.SGD):
+    """SAM: it climbs along the gradient, calls the closure there, and steps from where it was."""
+
+    def step(self, closure=None):
+        (weight,) = self.param_groups[0]["params"]
+        before = weight.detach().clone()
+        with torch.no_grad():
+            self.target(weight).add_(weight.grad, alpha=0.05)
+        closure()
+        weight.data.copy_(before)
+        super().step()
+
+
+@pytest.mark.parametrize("target", [lambda p: p, lambda p: p.data], ids=["plain", "data"])
+@pytest.mark.parametrize("factors", [(NAN, NAN), (1.0, NAN)], ids=["batch", "closure"])
+def test_an_ascent_before_the_closure_is_undone(target, factors):
+    model = nn.ParameterList([torch.ones(2)])
+    optimizer = Sharpness(model.parameters(), 0.1)
+    optimizer.target, guard = target, ng.Guard(model, optimizer, on_nonfinite="skip")
+
+    @guard
+    def step(first, second):
+        def closure(factor=second):
+            optimizer.zero_grad()
+            (model[0] * factor).sum().backward()
+
+        closure(first)
+        optimizer.step(closure)
+
+    step(1.0, 1.0), step(1.0, 1.0)
+    before = state(model)
+    step(*factors)
+    assert_same(state(model), before)
+    assert "The weights were not updated" in guard.incidents[0].outcome
+
+
+def test_a_crash_in_the_first_step_with_a_closure_is_explained():
+    model, optimizer = start()
+
+    def closure():
+        torch.distributions.Normal(model(batch(), shift=-100.0), 1.0)
+
+    with pytest.raises(ValueError, match="NaN from log"):
+        ng.Guard(model, optimizer)(lambda: optimizer.step(closure))()
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("error", [MemoryError, torch.OutOfMemoryError, KeyError])
 @pytest.mark.parametrize(
@@ -190,6 +280,8 @@ def test_an_optimizer_that_moves_before_its_closure_fails(kind, is_large, monkey
         "guard.incidents.encoding.Encoder.encode",
         "guard.incidents.dump.write",
         "guard.incidents.incident.describe",
+        "guard.incidents.incident.to_data",
+        "training.model_state.ModelState.damage",
         "guard.layers._magnitudes",
     ],
 )
@@ -215,15 +307,19 @@ def test_a_failure_in_explaining_costs_only_the_explanation(part, error, tmp_pat
 class Counting:
     def start_counting(self):
         self.calls, self.tokens, self.seen = 0, torch.tensor(0), {"losses": collections.deque()}
+        self.seen["totals"] = [torch.zeros(1), np.zeros(())]
 
     def counted_loss(self, model, x):
         """Only the third call fails, so the replay must meet the count that the call did."""
         self.calls += 1
         self.tokens += len(x)
+        for total in self.seen["totals"]:
+            total += 1
         self.seen["losses"].append(self.calls)
         return model(x, slope=float(self.calls != 3))
 
     def counts(self):
+        assert [total.item() for total in self.seen["totals"]] == [self.calls] * 2
         return self.calls, self.tokens.item(), list(self.seen["losses"])
 
 

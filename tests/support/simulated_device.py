@@ -143,6 +143,11 @@ def _resize(tensor, size, memory_format=None):
     return aten.set_.source_Storage_storage_offset.redispatch(CPU, tensor, *layout)
 
 
+def _cloned(storage):
+    """For deepcopy. The device has no allocator."""
+    return torch.empty(0, dtype=torch.uint8, device="sim").set_(storage).clone().untyped_storage()
+
+
 def _autocast(op, *args, **kwargs):
     dtype, key = torch.get_autocast_dtype("sim"), torch._C.DispatchKey.AutocastPrivateUse1
     with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key)):
@@ -152,6 +157,8 @@ def _autocast(op, *args, **kwargs):
 
 def _register():
     registration._setup_privateuseone_for_python_backend("sim", Module())
+    clone = torch.UntypedStorage.clone
+    torch.UntypedStorage.clone = lambda x: _cloned(x) if x.device.type == "sim" else clone(x)
     kernels, fallbacks = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     for full in torch._C._dispatch_get_all_op_names():
         space, _, name = full.partition("::")

@@ -110,6 +110,7 @@ def patched(*optimizers):
         (torch.autograd.backward, torch.amp.GradScaler.step, torch.amp.GradScaler.scale),
         (torch.optim.Optimizer.zero_grad, nn.Module.zero_grad, torch.compile, torch.Tensor.numpy),
         (torch.optim.lr_scheduler.LRScheduler.step, nn.parallel.DistributedDataParallel.forward),
+        getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None),
         (threading.Thread.start, len(sys.meta_path), torch.is_grad_enabled()),
         (len(torch_optimizer._global_optimizer_pre_hooks), torch._C._len_torch_dispatch_stack()),
         *({"step", "zero_grad"} & vars(each).keys() for each in optimizers),

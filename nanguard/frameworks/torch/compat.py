@@ -6,12 +6,14 @@ import contextlib
 import copy
 import ctypes
 import functools
+import importlib
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
+from ...base.patching import Undo
 from ...base.private import Missing, PrivateNames, Unsupported, always
 
 NAMES = PrivateNames("torch")
@@ -145,12 +147,15 @@ def own_state(module: Any, prefix: str) -> dict[str, Any]:
     return state
 
 
-def stance(name: str) -> Any:
-    """A context for ``torch.compiler.set_stance``."""
+def set_stance(undo: Undo, name: str) -> None:
+    """torch's context acts as it is made, before the way back could be noted."""
+    with contextlib.suppress(ImportError, KeyError):
+        names = vars(importlib.import_module("torch._dynamo.eval_frame"))
+        undo.add(names.update, {"_stance": names["_stance"]})
     # In torch 2.6, each use takes three references to None, which Python 3.11 can run out of.
     for _ in range(3):
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(None))
-    return torch.compiler.set_stance(name)
+    undo.enter(torch.compiler.set_stance(name))
 
 
 # TorchScript

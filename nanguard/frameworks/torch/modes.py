@@ -89,7 +89,7 @@ def _exchange(old: list[Any], new: list[Any]) -> None:
 @patching.Shared
 def _hooks(undo: Undo) -> None:
     # A compiled function that is called under a dispatch mode would stay eager for good.
-    undo.enter(compat.stance("force_eager"))
+    compat.set_stance(undo, "force_eager")
     for owner, name, around in (
         (torch, "compile", _compile),
         (torch.export, "export", _export),
@@ -104,7 +104,7 @@ def _hooks(undo: Undo) -> None:
 
 @patching.Shared
 def _compiling(undo: Undo) -> None:
-    undo.enter(compat.stance("default"))
+    compat.set_stance(undo, "default")
 
 
 def _compile(_: Any, compile: Any, *args: Any, **kwargs: Any) -> Any:

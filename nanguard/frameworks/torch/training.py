@@ -15,6 +15,7 @@ import torch
 
 from ...base.patching import Undo
 from ...base.private import always
+from ...tensors import nest
 from ...training import events
 from ...training.adapter import F, Settings, TrainingAdapter
 from ...training.scalers import ScalerAdapter, or_else
@@ -164,13 +165,13 @@ class TorchTraining(TrainingAdapter):
     def save(self, optimizer: Any) -> Callable[[], None]:
         unique = {id(p): p for p in (*self.parameters(optimizer), *_updated(optimizer))}
         weights = [(p, p.detach().clone()) for p in unique.values()]
-        state = {key: copy.deepcopy(value) for key, value in optimizer.state.items()}
+        state = {key: _copied(value) for key, value in optimizer.state.items()}
 
         def restore() -> None:
             for parameter, values in weights:
                 self.write(parameter, values)
             optimizer.state.clear()  # First, so that the copy needs no more memory.
-            optimizer.state.update({key: copy.deepcopy(value) for key, value in state.items()})
+            optimizer.state.update({key: _copied(value) for key, value in state.items()})
 
         return restore
 
@@ -240,6 +241,12 @@ def _updated(optimizer: Any) -> list[Any]:
     return list(itertools.chain.from_iterable(map(_PARAMETERS, _groups(optimizer))))
 
 
+def _copied(state: Any) -> Any:
+    """``deepcopy`` alone would copy the whole of a flat buffer for each view of it."""
+    plain = [x for _, x in nest.plain_leaves(state) if type(x) is torch.Tensor and not vars(x)]
+    return copy.deepcopy(state, {id(x): x.clone() for x in plain if not x.requires_grad})
+
+
 def _started_accelerator() -> Any:
     """Asking for a GPU's random state would otherwise start it."""
     module = compat.accelerator() and sys.modules.get(f"torch.{compat.accelerator()}")
@@ -249,7 +256,8 @@ def _started_accelerator() -> Any:
 def _enter_modes(
     gradients: bool, casts: list[tuple[str, bool, Any]], needs: list[tuple[Any, bool]], undo: Undo
 ) -> None:
-    undo.enter(torch.set_grad_enabled(gradients))
+    undo.add(torch.set_grad_enabled, torch.is_grad_enabled())
+    torch.set_grad_enabled(gradients)
     for device, is_on, dtype in casts:
         if is_on or torch.is_autocast_enabled(device):
             undo.enter(torch.autocast(device, dtype, is_on))

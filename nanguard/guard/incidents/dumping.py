@@ -55,12 +55,12 @@ class Dumper:
 
         self._calls_left -= 1
         while self.waiting and self._calls_left <= 0:
-            step, name, files = self.waiting[0]
+            step, name, files = self.waiting.popleft()  # Any other error loses it.
             try:
                 path = dump.write(self._folder, name, files)
             except OSError:
+                self.waiting.appendleft((step, name, files))
                 self._pause = self._calls_left = min(2 * self._pause, _LONGEST_PAUSE)
             else:
-                self.waiting.popleft()
                 log([Line(f"The batch of step {step} is now saved in {path}.")])
                 yield step, path

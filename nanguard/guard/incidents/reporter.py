@@ -33,6 +33,12 @@ class IncidentReporter:
         self._log: LogFile | None = None
         self._lock = threading.RLock()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_lock": None, "_log": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
+
     @property
     def log(self) -> LogFile | None:
         """Its name has the rank, which may be known only after the guard was made."""
@@ -83,7 +89,7 @@ class IncidentReporter:
     def retry_dumps(self) -> None:
         """Before each call."""
         if self._dumper and self._dumper.waiting:
-            with self._lock:
+            with self._lock, optional("an earlier incident could not be saved"):
                 for step, path in self._dumper.retry():
                     self.incidents.set_path(step, path)
 
@@ -94,9 +100,10 @@ class IncidentReporter:
 
     def _logged(self, incident: Incident) -> Incident:
         if (file := self.log) is not None:
-            data = incidents.to_data(incident)
-            file.record("incident", **(data | {"finding": None} if incident.count > 1 else data))
-            file.close()
+            with optional(f"the incident of step {incident.step} could not be logged"):
+                repeated = {"finding": None} if incident.count > 1 else {}
+                file.record("incident", **incidents.to_data(incident) | repeated)
+                file.close()
         return incident
 
 

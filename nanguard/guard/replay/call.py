@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from ...base.failures import pass_on_signals, problem_of
+from ...base.failures import pass_on_signals
 from ...base.patching import Undo
 from ...base.ranks import Lockstep, Ranks
 from ...checks import scan
@@ -17,7 +17,7 @@ from ...training.recording import Recording
 from ...training.scalers import ScalerAdapter
 from ...training.state import TrainState
 from ...training.values import Named, bad_tally
-from .outcome import Outcome, not_replayed
+from .outcome import Outcome, not_replayed, replay_raised
 
 
 @dataclass
@@ -28,7 +28,7 @@ class Call:
     ranks: Ranks
     undo: Undo
     """It ends the call, and any replay that an interrupt has left half ended."""
-    forbidden: Callable[[], str] = str
+    forbidden: Callable[[], str] = lambda: ""
     """Says why the guard allows no replay at present, if it does not."""
     recording: Recording | None = None
     unrecorded: str = not_replayed("it was not recorded")
@@ -67,7 +67,7 @@ class Call:
                 outcome = replay.run(undo, self.recording, self.snapshot, self.scalers, pick)
         except Exception as error:
             pass_on_signals(error)
-            outcome = Outcome(None, f"The replay raised {problem_of(error)}")
+            outcome = Outcome(None, replay_raised(error))
         lockstep.leave()
         return outcome
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from ...base.failures import problem_of
 from ...report.finding import Finding
 
 
@@ -13,6 +14,10 @@ class Outcome(NamedTuple):
     """Why there is no finding."""
     is_deliberate: bool = False
     """The value is an Inf that the program wrote as such."""
+
+
+def replay_raised(error: Exception) -> str:
+    return f"The replay raised {problem_of(error).rstrip('.')}."
 
 
 def not_replayed(reason: str) -> str:

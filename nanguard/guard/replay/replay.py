@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ...base import listeners, stack
-from ...base.failures import pass_on_signals, problem_of
+from ...base.failures import pass_on_signals
 from ...base.patching import Undo
 from ...base.private import Unsupported
 from ...base.ranks import Lockstep
@@ -22,7 +22,7 @@ from ...training.recording import Recording
 from ...training.scalers import ScalerAdapter
 from ...training.state import TrainState
 from ...training.values import Named, gradients_in, is_bad
-from .outcome import Outcome
+from .outcome import Outcome, replay_raised
 
 
 class _Arrived(BaseException):
@@ -106,7 +106,7 @@ class Replay(listeners.Listener):
                 return "The replay stopped, because another rank could not go on with it."
             pass_on_signals(error)
             self._harm = self._harm or session.crashes.harm_behind(error)
-            return f"The replay raised {problem_of(error)}"
+            return replay_raised(error)
         return ""
 
     def before_backward(self, losses: Sequence[Any]) -> None:
