@@ -26,7 +26,7 @@ class Recorder:
         self._context, self._blame, self._harms = context, blame, harms
         self._crashes, self._output, self._entries = crashes, output, blame.ledger.entries
         self.first_origin: Finding | None = None
-        self.before_collective: Callable[[], None] = lambda: None
+        self.before_collective: Callable[[str], None] = lambda name: None
 
     # Ops
 

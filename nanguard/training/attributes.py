@@ -38,7 +38,7 @@ def _keep_count(undo: Undo, value: Any) -> None:
     adapter = adapters.of_class(type(value))
     if type(value) is np.ndarray and value.size == 1 and value.flags.writeable:
         undo.add(np.copyto, value, value.copy())
-    elif adapter and adapter.tensor is value.__class__:
+    elif adapter and type(value) in {adapter.tensor}:
         with contextlib.suppress(RuntimeError):  # A nested tensor has no shape.
             if tuple(value.shape) in ((), (1,)):
                 undo.add(adapter.write, value, adapter.copy(value))

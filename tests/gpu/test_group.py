@@ -54,7 +54,7 @@ def votes(group, monkeypatch):
 
     def watched(tensor, *args, **kwargs):
         if tensor.dtype == torch.int32:
-            votes.append((tensor.device.type, tensor.item()))
+            votes.append((tensor.device.type, tensor.flatten()[0].item()))
         return all_reduce(tensor, *args, **kwargs)
 
     monkeypatch.setattr(dist, "all_reduce", watched)

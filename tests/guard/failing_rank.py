@@ -70,4 +70,39 @@ for (*options,) in itertools.product(WRAPS, (0, 1), ("forward", "backward"), (Fa
     assert incident.finding.op == "log" if incident.finding else "replay" in incident.note, options
     if options[0] is not sharded and options[1] == 0 and not options[3]:
         assert incident.finding, "under DDP alone, a replay needs no other rank"
+
+
+def exchange(x):
+    """Rank 0 is stuck in its send until rank 1 has come to its second operation."""
+    received = torch.empty_like(x)
+    if rank == 0:
+        dist.send(x, 1)
+        dist.recv(received, 1)
+    else:
+        sent = dist.isend(x, 0)
+        dist.recv(received, 0)
+        sent.wait()
+    return received
+
+
+model = nn.Linear(4, 2)
+optimizer = torch.optim.SGD(model.parameters())
+guard = ng.Guard(model, optimizer, on_nonfinite="skip")
+
+
+@guard
+def step_that_sends(shift, slope):
+    optimizer.zero_grad()
+    own = (model(torch.ones(2, 4)) + shift).log()
+    ((own + exchange(own.detach())).square() * slope).sqrt().sum().backward()
+    optimizer.step()
+
+
+for shift, slope in (100, 1), (100 - 200 * rank, 1), (100, 1), (100, rank), (100, 1):
+    step_that_sends(shift, slope)
+sent, later = guard.incidents
+assert (sent.step, sent.rank, sent.finding.op) == (1, 1, "log")
+assert (later.step, later.finding) == (3, None)
+assert "send to each other" in later.note
+assert ng.all_finite(model)
 dist.destroy_process_group()

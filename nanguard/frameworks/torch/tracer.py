@@ -55,7 +55,7 @@ class TorchTracer(Tracer):
     def run(self, func: Any, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         """Runs an operator that needs more than a look at its results."""
         if (role := operator.role) == "communication":
-            self.recorder.before_collective()
+            self._before_collective(func, operator, args, kwargs)
         try:
             arguments, before = Call.ordered(operator, args, kwargs), {}
             for place in operator.saved:
@@ -103,6 +103,15 @@ class TorchTracer(Tracer):
                 self.failed(name, error, floats_in(result))
         return result
 
+    def _before_collective(self, func: Any, operator: Operator, args: Any, kwargs: Any) -> None:
+        """What is sent is noted first, since a replay may go no further."""
+        try:
+            if self.may_be_bad(arguments := Call.ordered(operator, args, kwargs)):
+                self.recorder.sending(self._op(Call(func, operator, arguments, {}), operator))
+        except Exception as error:
+            self.failed(operator.name, error, ())
+        self.recorder.before_collective(operator.name)
+
     def _before(self, call: Call, operator: Operator, arguments: list[Any]) -> None:
         recorder, role, first = self.recorder, operator.role, arguments[0]
         if role == "bounding" and type(arguments[1]) is float:
@@ -111,8 +120,6 @@ class TorchTracer(Tracer):
         elif role == "decider" and is_bad(first):
             kinds = Kinds.ALL if operator.name == "multinomial" else Kinds.NAN
             recorder.deciding(self._op(call, operator), kinds)
-        elif role == "communication" and self.may_be_bad(arguments):
-            recorder.sending(self._op(call, operator))
         elif role == "escape" and is_bad(first):
             recorder.escaped(self._op(call, operator), call.inputs()[0])
 

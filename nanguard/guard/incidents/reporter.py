@@ -95,7 +95,7 @@ class IncidentReporter:
 
     def _from_ranks(self, value: T) -> dict[Any, T]:
         if self.ranks.are_several():
-            return ranks.from_every_rank(value, self.ranks.group)
+            return self.ranks.gather(value)
         return {frameworks.rank(): value}
 
     def _logged(self, incident: Incident) -> Incident:

@@ -30,7 +30,7 @@ class _Arrived(BaseException):
 
 
 class _Abandoned(BaseException):
-    """Another rank has left the replay."""
+    """The ranks cannot go on with the replay together."""
 
 
 class Replay(listeners.Listener):
@@ -103,7 +103,7 @@ class Replay(listeners.Listener):
                 raise
             if isinstance(error, _Abandoned):
                 self._harm = self._harm or session.harms.sent
-                return "The replay stopped, because another rank could not go on with it."
+                return f"The replay stopped, because {self._lockstep.why_over}."
             pass_on_signals(error)
             self._harm = self._harm or session.crashes.harm_behind(error)
             return replay_raised(error)
@@ -140,8 +140,8 @@ class Replay(listeners.Listener):
         for parameter in () if optimizer in self.optimizers else adapter.parameters(optimizer):
             adapter.drop_gradient(parameter)
 
-    def _vote(self) -> None:
-        if not self._lockstep.all_are_here():
+    def _vote(self, collective: str) -> None:
+        if not self._lockstep.all_are_at(collective):
             raise _Abandoned
 
     def _assess_losses(self, losses: Sequence[Any]) -> None:
