@@ -53,11 +53,11 @@ def _may_mislead(state: dict[Any, Any], verdict: bool) -> bool:
 
 
 def _on_all_ranks(x: Any, group: Any) -> bool:
-    finite = False
+    finite, (x, near) = False, nest.sampled(x)
     try:
         finite = all_finite(x)
     finally:  # A rank that cannot look still votes, or the others would wait for ever.
-        finite = not ranks.on_any_rank(not finite, group)
+        finite = not ranks.on_any_rank(not finite, group, near)
     return finite
 
 
@@ -139,10 +139,11 @@ def scan(x_or_paths: Any, *, skip: Skip = (), strict: bool = False, group: Any =
     if group is None:
         return _scan(x_or_paths, builder)
     report = Report({}, [], unread={UNNAMED: "the scan raised an error"}, notes={})
+    x_or_paths, near = nest.sampled(x_or_paths)
     try:
         report = _scan(x_or_paths, builder)
     finally:
-        parts = ranks.from_every_rank(merging.Part(report, builder.shards or {}), group)
+        parts = ranks.from_every_rank(merging.Part(report, builder.shards or {}), group, near)
     return merging.merged(parts)
 
 

@@ -73,10 +73,9 @@ class NanGuardCallback(TrainerGuard, transformers.TrainerCallback):  # type: ign
         return wrapper
 
     def _detach(self, error: BaseException | None = None) -> None:
-        self._stop(error)
         undo, self._undo = self._undo, None
-        if undo is not None:
-            undo.close()
+        with undo or patching.Undo():
+            self._stop(error)
 
 
 def _without_model(step: Any, model: Any) -> Any:

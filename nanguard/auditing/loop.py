@@ -15,7 +15,7 @@ from ..base.patching import Undo
 from ..base.validation import require_count
 from ..guard import layers
 from ..guard.replay import Call, Outcome
-from ..tensors import frameworks
+from ..tensors import frameworks, nest
 from ..training import adapter as adapters
 from ..training import values
 from ..training.model_state import ModelState
@@ -75,7 +75,7 @@ class _Run:
         is_module = adapters.of_class(type(model)) is not None
         self._train: TrainState[Any] = ModelState(model, None) if is_module else ReturnedState()
         self._model, self._callbacks, self._group = model, callbacks, group
-        self._ranks = ranks.Ranks(group)
+        self._ranks = ranks.Ranks(group, near=nest.sampled(model)[1])
         self._has_own_step = step is not None
         step = step or batches.default_step(self._train.model if is_module else model)
         self._step: Callable[[Any], Any] = lambda batch: step(model, batch)
@@ -113,15 +113,15 @@ class _Run:
                 to_replay = call
             result = self._one(call, batch, totals)
             if is_first and totals.bad and not has_ranks and totals.finding is None:
-                totals.finding, totals.note, _ = self._replay(call)
+                totals.finding, totals.note, *_ = self._replay(call)
             self.tell("on_batch_end", name, index, batch, result)
             advance()
         if not has_ranks:
             return {None: totals}
         # A sharded model's forward pass needs all ranks, so the others run their last batch again.
-        if ranks.on_any_rank(totals.bad, self._group) and to_replay:
-            totals.finding, totals.note, _ = self._replay(to_replay)
-        return dict(ranks.from_every_rank(totals, self._group))
+        if self._ranks.any(bool(totals.bad)) and to_replay:
+            totals.finding, totals.note, *_ = self._replay(to_replay)
+        return dict(self._ranks.gather(totals))
 
     def _one(self, call: Call, batch: Any, totals: Totals) -> Any:
         index = call.step

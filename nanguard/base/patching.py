@@ -10,7 +10,7 @@ import os
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Self
 
 _MISSING = object()
 
@@ -55,7 +55,7 @@ class Undo:
             if steps:
                 self.close()
 
-    def __enter__(self) -> Undo:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -13,8 +13,9 @@ from ..base.validation import require_count
 from ..report import storage
 from ..training.state import TrainState
 from .incidents.incident import Incident
+from .late_state import state_for
 from .settings import PathLike, Settings
-from .state import GuardState, Running
+from .state import Running
 from .step import FunctionRecord
 
 P = ParamSpec("P")
@@ -30,7 +31,8 @@ class Guard:
 
     ``on_nonfinite`` is ``"raise"``, ``"skip"`` or ``"warn"``. ``model`` and ``optimizer`` may each
     be several, in a list or a dict. With no optimizer, the function's results are checked. With
-    torch.distributed initialised, the ranks of ``group`` (by default, all) act alike.
+    torch.distributed initialised, the ranks of ``group`` (by default, all) act alike. With
+    ``sync=False`` a fused optimizer skips a bad update by itself, and the next call reports it.
     """
 
     def __init__(
@@ -46,6 +48,7 @@ class Guard:
         log: PathLike | None = None,
         log_every: int = 100,
         group: Any = None,
+        sync: bool = True,
     ) -> None:
         settings = Settings(
             on_nonfinite=on_nonfinite,
@@ -55,17 +58,18 @@ class Guard:
             log=log,
             log_every=log_every,
             group=group,
+            sync=sync,
         )
         if inspect.isroutine(model):
             raise TypeError("Guard takes a model; to decorate a function, write @nanguard.Guard()")
-        self._state = GuardState(settings, model, optimizer, scaler)
+        self._state = state_for(settings, model, optimizer, scaler)
         self._functions: dict[Hashable, tuple[FunctionRecord, TrainState[Any]]] = {}
         self._steps, self._loaded_in_a_row = 0, 0
 
     @property
     def incidents(self) -> list[Incident]:
         """The last 64 at most, oldest first. Repeats make room before first occurrences do."""
-        return list(self._state.reporter.incidents.kept)
+        return self._state.incidents()
 
     def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
         if not callable(function):
@@ -109,8 +113,10 @@ class Guard:
 
     def state_dict(self) -> dict[str, int]:
         """The counts of steps, of incidents in a row and of all incidents, with a version."""
+        unreported = len(self._state.settle())
         in_a_row = [function.in_a_row for function, _ in self._functions.values()]
-        counts = self._steps, max(in_a_row or [self._loaded_in_a_row]), self._state.reporter.total
+        most = max(in_a_row or [self._loaded_in_a_row])
+        counts = self._steps, most + unreported, self._state.reporter.total + unreported
         return {"version": VERSION, **dict(zip(_COUNTERS, counts, strict=True))}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -123,6 +129,7 @@ class Guard:
                 require_count(name, storage.field(state, name, int), 0)
         except ValueError as error:
             raise ValueError(f"this is not a nanguard guard state: {error}") from None
+        self._state.settle()
         self._steps, self._loaded_in_a_row, self._state.reporter.total = (
             state[name] for name in _COUNTERS
         )

@@ -6,8 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..base.failures import optional
+from ..base.stack import Site
+from ..devices.protocol import Verdict
 from ..training import adapter as adapters
 from ..training.model_state import ModelState
+from ..training.scalers import ScalerAdapter
 from ..training.values import Named
 from . import policy
 from .copying import CopyPlan
@@ -34,20 +37,17 @@ class ModelStep(Step):
         self._loss.see(losses)
 
     def unscaled(self, scaler: Any, gradients: Any, found_inf: Any) -> None:
-        self._is_unchecked, self._function.takes_steps = False, bool(self.optimizers)
+        self._is_unchecked, self.function.takes_steps = False, bool(self.optimizers)
         super().unscaled(scaler, gradients, found_inf)
 
     def cleared(self, owner: Any) -> None:
         """A program that clears the gradients has given up a spoiled update by itself."""
-        if isinstance(owner, self._train.adapter.model) or owner in self.optimizers:
+        if self._owns(owner):
             self._observe(Seen.CLEAR)
 
     def step_requested(self, optimizer: Any, *, has_closure: bool) -> None:
-        self._requests += 1
-        self._function.takes_steps = True
+        self._count_request()
         snapshot, key = self._call.snapshot, id(optimizer)
-        if self.state.stage is Stage.DROPPED and not self._waiting:
-            self._observe(Seen.END)  # Each has lost one step, and this is a further update.
         others_wait = len(self._waiting) > (key in self._waiting)
         if not self._plan.needs_copy(optimizer, has_closure, others_wait):
             return
@@ -62,20 +62,7 @@ class ModelStep(Step):
         self._waiting.pop(id(optimizer), None)
         if self._plan.has_moved_already(optimizer):
             self._moved.add(id(optimizer))
-        if self.state.stage not in policy.HAS_INCIDENT:
-            is_curable = own is not None and not own.is_at_floor()
-            # Where one backward pass serves several optimizers, none steps unless all can.
-            due = [optimizer]
-            if self._waiting and not (self._plan.interleaves or is_curable):
-                due = [o for o in self.optimizers if o is optimizer or id(o) in self._waiting]
-            is_bad = self._has_bad_gradients(due)
-            overflows = bool(is_bad and is_curable and own and own.will_skip(optimizer))
-            self._needs_backoff = is_bad and not (is_curable or self._loss.is_bad)
-            self._check(
-                is_bad and not overflows, lambda: self._train.gradients(due), self._requests
-            )
-            if overflows:
-                self._observe(Seen.OVERFLOW)
+        self._check_step(optimizer, own)
         self._observe(Seen.STEP)
         if not self._drops():
             return True
@@ -85,15 +72,10 @@ class ModelStep(Step):
         return False
 
     def step_taken(self, optimizer: Any) -> None:
-        self._has_updated |= self.state.stage is not Stage.OVERFLOWED
-        self._moved.add(id(optimizer))
         self._plan.step_taken(optimizer)
-        is_bad = not self._train.is_sound(optimizer)
-        decision = self._observe(Seen.BAD_UPDATE if self._ranks.any(is_bad) else Seen.SOUND_UPDATE)
-        if decision.action is not None:
-            evidence, found = evidences.of_update(self._call, optimizer, is_here=is_bad)
-            outcome = "The update was applied, and skipping cannot undo it."
-            self._report(decision, evidence, lambda: found, outcome)
+        self._note_update(optimizer)
+        verdict = self._train.check_update(optimizer)
+        self._judge_update(optimizer, self._train.on_any_rank(verdict, self._ranks))
 
     def close(self) -> None:
         train, snapshot = self._train, self._call.snapshot
@@ -106,15 +88,71 @@ class ModelStep(Step):
         self._plan.call_ended(has_stepped_all=not self._waiting)
         super().close()
 
+    def _owns(self, owner: Any) -> bool:
+        return isinstance(owner, self._train.adapter.model) or owner in self.optimizers
+
+    def _count_request(self) -> None:
+        self._requests += 1
+        self.function.takes_steps = True
+        if self.state.stage is Stage.DROPPED and not self._waiting:
+            self._observe(Seen.END)  # Each has lost one step, and this is a further update.
+
+    def _note_update(self, optimizer: Any) -> None:
+        self._moved.add(id(optimizer))
+        self._has_updated |= self.state.stage is not Stage.OVERFLOWED
+
+    def _check_step(self, optimizer: Any, scaler: ScalerAdapter | None) -> None:
+        if not self._is_suspect(self._due(optimizer)):
+            return
+        is_curable = scaler is not None and not scaler.is_at_floor()
+        due = [optimizer] if is_curable else self._due(optimizer)
+        is_bad = self._has_bad_gradients(due)
+        overflows = bool(is_bad and is_curable and scaler and scaler.will_skip(optimizer))
+        self._needs_backoff = is_bad and not (is_curable or self._loss.is_bad)
+        self._check(is_bad and not overflows, lambda: self._train.gradients(due), self._requests)
+        if overflows:
+            self._observe(Seen.OVERFLOW)
+
+    def _due(self, optimizer: Any) -> list[Any]:
+        """Where one backward pass serves several optimizers, none steps unless all can."""
+        if self._plan.interleaves or not self._waiting:
+            return [optimizer]
+        return [each for each in self.optimizers if each is optimizer or id(each) in self._waiting]
+
+    def _is_suspect(self, optimizers: Sequence[Any]) -> bool:
+        """All that a healthy step needs, with one wait for its device and one vote."""
+        if self.state.stage in policy.HAS_INCIDENT:
+            return False
+        due = () if self.state.stage in policy.LOST_EARLIER else optimizers
+        verdict = self._loss.is_known_bad or self._screen(due)
+        if not (is_suspect := self._train.on_any_rank(verdict, self._ranks)):
+            self._loss.unread.clear()
+        return is_suspect
+
+    def _screen(self, optimizers: Sequence[Any]) -> Verdict:
+        has_buffers = bool(self._call.snapshot.buffers)
+        return self._train.screen(self._loss.unread, optimizers, buffers=has_buffers)
+
+    def _judge_update(self, optimizer: Any, is_bad: bool, site: Site | None = None) -> None:
+        """``site`` is that of the step, if the program has gone on since."""
+        decision = self._observe(Seen.BAD_UPDATE if is_bad else Seen.SOUND_UPDATE)
+        if decision.action is not None:
+            evidence, found = evidences.of_update(self._call, optimizer, site)
+            outcome = "The update was applied, and skipping cannot undo it."
+            self._report(decision, evidence, lambda: found, outcome)
+
     def _check_at_end(self, has_result: bool) -> Seen:
         """A call that took no step is judged by its gradients, or else by what it returned."""
         if self._is_accumulating():
-            due = [*self._waiting.values()] or self.optimizers
-            is_curable = any(not each.is_at_floor() for each in self._call.scalers.values())
-            is_bad = not is_curable and self._has_bad_gradients(due)
-            self._check(is_bad, lambda: self._train.gradients(due), None)
+            self._check_accumulated([*self._waiting.values()] or self.optimizers)
             return Seen.END_ACCUMULATING
         return Seen.END if self._requests and self.optimizers else super()._check_at_end(has_result)
+
+    def _check_accumulated(self, due: Sequence[Any]) -> None:
+        is_curable = any(not each.is_at_floor() for each in self._call.scalers.values())
+        if self._is_suspect(() if is_curable else due):
+            is_bad = not is_curable and self._has_bad_gradients(due)
+            self._check(is_bad, lambda: self._train.gradients(due), None)
 
     def _fail(self, tensors: Callable[[], Named], stop: int | None) -> None:
         try:
@@ -137,7 +175,7 @@ class ModelStep(Step):
         return self._is_unchecked and bool(self.optimizers)
 
     def _has_progressed(self) -> bool:
-        return self._has_updated or not self._function.takes_steps
+        return self._has_updated or not self.function.takes_steps
 
     def _has_stepped(self) -> bool:
         return bool(self._moved) or self._plan.is_moving()

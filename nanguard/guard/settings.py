@@ -23,14 +23,16 @@ class Settings:
     log: PathLike | None = None
     log_every: int = 100
     group: Any = None
+    sync: bool = True
 
     def __post_init__(self) -> None:
         if self.on_nonfinite not in ACTIONS:
             raise ValueError(
                 f"on_nonfinite cannot be {self.on_nonfinite!r}; choose from: {', '.join(ACTIONS)}"
             )
-        if not isinstance(self.replay, bool):
-            raise TypeError(f"replay must be True or False, not {self.replay!r}")
+        for name, value in ("replay", self.replay), ("sync", self.sync):
+            if not isinstance(value, bool):
+                raise TypeError(f"{name} must be True or False, not {value!r}")
         require_count("max_consecutive", self.max_consecutive, 1)
         require_count("log_every", self.log_every, 1)
         ranks.validate(self.group)

@@ -9,6 +9,7 @@ from typing import Any
 from ..base import listeners
 from ..base.failures import pass_on_signals, problem_of
 from ..base.patching import Undo
+from ..base.ranks import Ranks
 from ..scaling import LossScaler
 from ..training import adapter as adapters
 from ..training import constants, events
@@ -18,6 +19,7 @@ from ..training.returned_state import ReturnedState
 from ..training.state import TrainState
 from . import policy
 from .copying import CopyPlan
+from .incidents.incident import Incident
 from .incidents.reporter import IncidentReporter
 from .layers import LayerLog
 from .model_step import ModelStep
@@ -48,7 +50,8 @@ class GuardState:
         self._model = train = ModelState(model, optimizer) if has_model else None
         self._scalers = [_checked(scaler, train)] if scaler is not None else []
         optimizers = train.optimizers if train else ()
-        self.reporter = IncidentReporter(settings, alone=not optimizers and settings.group is None)
+        is_alone, near = not optimizers and settings.group is None, train.near if train else tuple
+        self.reporter = IncidentReporter(settings, Ranks(settings.group, alone=is_alone, near=near))
         self.why_no_replay = not_replayed("" if settings.replay else "replay is off")
         self._carried = policy.State()
         self._running: dict[int, Running] = {}
@@ -86,9 +89,7 @@ class GuardState:
         owners: Sequence[Any] = (),
     ) -> None:
         """``again`` can run the call again, and may set attributes of the ``owners``."""
-        running.add(self._leave, thread := threading.get_ident())
-        self._running[thread] = running
-        running.add(running.forget)
+        self._enter(running)
         self.reporter.retry_dumps()
         scalers = {id(each.scaler): each for each in self._scalers if each.is_on()}
         call = Call(train, number, scalers, self.reporter.ranks, running, self._obstacle)
@@ -97,17 +98,12 @@ class GuardState:
         call.snapshot = train.snapshot(call.recording)
 
         self._end_pending()
-        parts, state = (self._settings, self._decide, self.reporter, function, call), self._carried
-        if state.in_a_row != function.in_a_row:
-            state = state._replace(in_a_row=function.in_a_row)
-        step = ModelStep(self._plan, *parts, state) if self._model else Step(*parts, state)
-        running.step = step
+        parts, state = (self._settings, self._decide, self.reporter), self._state_for(function)
+        running.step = step = self._new_step(running, *parts, function, call, state)
         running.add(self._end, step, function, call)
         listeners.listen(running, step)
         if train.optimizers:
-            self._source.hear_passes(running)
-            for gate in self._gates:
-                gate.hold(running, step)
+            self._hook(running, step)
             if state.stage is Stage.SPOILED:
                 self._source.hear_clears(running, train.optimizers)
         is_due = number % self._settings.log_every == 0 and number != self._last_logged
@@ -120,10 +116,35 @@ class GuardState:
             running.log.finish(result)
         return running.step.finish(result, has_result=has_result)
 
-    def release(self) -> None:
-        """For the end of a run."""
+    def incidents(self) -> list[Incident]:
+        unreported = self.settle()
+        return [*self.reporter.incidents.kept, *unreported]
+
+    def settle(self) -> list[Incident]:
+        """Reads any verdicts that are still on a device. It gives those that it cannot report."""
+        return []
+
+    def release(self, *, has_failed: bool) -> None:
+        """For the end of a run. Unless that ``has_failed``, all ranks come to it."""
         self._end_pending()
         self._carried = self._carried._replace(stage=Stage.HEALTHY)
+
+    def _enter(self, running: Running) -> None:
+        running.add(self._leave, thread := threading.get_ident())
+        self._running[thread] = running
+        running.add(running.forget)
+
+    def _hook(self, running: Running, listener: listeners.Listener) -> None:
+        self._source.hear_passes(running)
+        for gate in self._gates:
+            gate.hold(running, listener)
+
+    def _new_step(self, running: Running, *parts: Any) -> Step:
+        return ModelStep(self._plan, *parts) if self._model else Step(*parts)
+
+    def _state_for(self, function: FunctionRecord) -> policy.State:
+        state, in_a_row = self._carried, function.in_a_row
+        return state if state.in_a_row == in_a_row else state._replace(in_a_row=in_a_row)
 
     def _record(
         self, call: Call, again: Callable[..., Any], arguments: Any, owners: Sequence[Any]
@@ -164,12 +185,17 @@ class GuardState:
     def _leave(self, thread: int) -> None:
         try:
             self._end_pending()
-            if self._carried.stage is Stage.SPOILED and (train := self._model):
-                drops = policy.drops(self._settings, self._decide(self._carried, Seen.STEP).state)
-                self._pending = PendingUpdate(train.adapter, train.optimizers, drops=drops)
-                self._pending.start()
+            if (pending := self._new_pending()) is not None:
+                self._pending = pending
+                pending.start()
         finally:
             self._running.pop(thread, None)
+
+    def _new_pending(self) -> PendingUpdate | None:
+        if self._carried.stage is not Stage.SPOILED or (train := self._model) is None:
+            return None
+        drops = policy.drops(self._settings, self._decide(self._carried, Seen.STEP).state)
+        return PendingUpdate(train.adapter, train.optimizers, drops=drops)
 
     def _end_pending(self) -> None:
         if (pending := self._pending) is not None:

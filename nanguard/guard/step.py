@@ -46,12 +46,13 @@ class Step(Listener):
         call: Call,
         state: policy.State,
     ) -> None:
-        self._settings, self._reporter, self._function = settings, reporter, function
+        self._settings, self._reporter, self.function = settings, reporter, function
         self._call, self._train, self._ranks = call, call.train, reporter.ranks
         self._decide, self.state = decide, state
         self.ending: Seen | None = None
         """``None`` until the call has returned."""
         self._incident: Incident | None = None
+        self._is_given_up = False
         self._loss, self._result = Loss(call.train), None
         self._requests = 0
         """Of steps and unscales. A replay stops at the one that failed."""
@@ -93,7 +94,7 @@ class Step(Listener):
 
     def close(self) -> None:
         """After the call, however it ended. It does no harm to do this twice."""
-        for scaler in self._call.scalers.values() if self._incident and not self.ending else ():
+        for scaler in self._call.scalers.values() if self._is_given_up and not self.ending else ():
             scaler.abandon_step()
 
     def _observe(self, seen: Seen) -> Decision:
@@ -104,7 +105,7 @@ class Step(Listener):
     def _check_at_end(self, has_result: bool) -> Seen:
         if self.state.stage not in policy.HAS_INCIDENT:
             is_judged = has_result and self.state.stage is not Stage.OVERFLOWED
-            bad = self._call.bad_results(self._result, self._function.excused) if is_judged else {}
+            bad = self._call.bad_results(self._result, self.function.excused) if is_judged else {}
             self._check(bool(bad), lambda: bad, None)
         return Seen.END
 
@@ -129,7 +130,7 @@ class Step(Listener):
         before, call = self.state, self._call
         damage = Damage()
         with optional("the state could not be searched for earlier damage"):
-            damage = self._train.damage(call.snapshot)
+            damage = self._damage()
         is_damaged = self._ranks.any(bool(damage.names))
         decision = self._observe(Seen.INCURABLE if is_damaged else Seen.FAULT)
         evidence = evidences.gather(call, self._loss, tensors, damage)
@@ -152,6 +153,9 @@ class Step(Listener):
         results = evidence.report.bad if stop is None and not self._is_accumulating() else None
         self._report(decision, evidence, lambda: call.replay(stop, results), outcome)
 
+    def _damage(self) -> Damage:
+        return self._train.damage(self._call.snapshot)
+
     def _is_accumulating(self) -> bool:
         return False
 
@@ -172,9 +176,10 @@ class Step(Listener):
             evidence,
             replay,
             outcome,
-            in_a_row=bool(self._function.in_a_row),
+            in_a_row=bool(self.function.in_a_row),
             is_repeat=decision.is_repeat,
             printed=decision.action in (Action.WARN, Action.SKIP),
         )
+        self._is_given_up = True
         if decision.action in (Action.RAISE, Action.GIVE_UP):
             raise as_error(self._incident)

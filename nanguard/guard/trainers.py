@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .incidents.incident import Incident
+from .late_state import state_for
 from .settings import PathLike, Settings
 from .state import GuardState, Running
 from .step import FunctionRecord
@@ -26,6 +27,7 @@ class TrainerGuard:
         dump_dir: PathLike | None = None,
         log: PathLike | None = None,
         log_every: int = 100,
+        sync: bool = True,
     ) -> None:
         self._settings = Settings(
             on_nonfinite=on_nonfinite,
@@ -34,12 +36,13 @@ class TrainerGuard:
             dump_dir=dump_dir,
             log=log,
             log_every=log_every,
+            sync=sync,
         )
 
     @property
     def incidents(self) -> list[Incident]:
         """As ``Guard.incidents``, for the present or the last run of the trainer."""
-        return list(self._state.reporter.incidents.kept) if self._state else []
+        return self._state.incidents() if self._state else []
 
     def __getstate__(self) -> dict[str, Any]:
         """A trainer pickles its callbacks to start other processes."""
@@ -49,7 +52,7 @@ class TrainerGuard:
         """A replay leaves the attributes of the ``owners`` as they were."""
         self._stop()
         self._function, self._owners = FunctionRecord(), owners
-        self._state = GuardState(self._settings, model, optimizers, scaler)
+        self._state = state_for(self._settings, model, optimizers, scaler)
         return self._state
 
     def _begin(self, step: int, again: Callable[..., Any] | None, *args: Any) -> None:
@@ -73,7 +76,7 @@ class TrainerGuard:
         finally:
             self._close()
             if self._state is not None:
-                self._state.release()
+                self._state.release(has_failed=error is not None)
 
     def _close(self) -> None:
         if self._running is not None:

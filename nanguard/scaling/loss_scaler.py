@@ -100,7 +100,7 @@ class LossScaler:
             raise TypeError(f"found_inf must be true or false, not {type(found_inf).__name__}")
         found = bool(found_inf)
         if not self._is_agreed and ranks.is_running():
-            found = ranks.on_any_rank(found, self._group)
+            found = ranks.on_any_rank(found, self._group, nest.sampled(found_inf)[1])
         for verdict, grads in self._unread:
             if verdict:
                 self._note_overflow(grads)
@@ -182,7 +182,9 @@ class LossScaler:
         if found:
             self._note_overflow(grads)
         self._is_agreed = ranks.is_running()
-        return ranks.on_any_rank(found, self._group) if self._is_agreed else bool(found)
+        if not self._is_agreed:
+            return bool(found)
+        return ranks.on_any_rank(found, self._group, nest.sampled(grads)[1])
 
     def _note_overflow(self, grads: Any) -> None:
         is_first, leaves = self._survey is None, list(nest.walk(grads, gradients=True))

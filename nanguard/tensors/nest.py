@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 import os
@@ -63,6 +64,22 @@ class _Level(NamedTuple):
     role: Role
     fleeting: bool
     search: Search
+
+
+def sampled(x: Any) -> tuple[Any, Callable[[], Iterator[Any]]]:
+    """Gives what to walk in place of ``x``, and what yields some of its tensors afterwards."""
+    seen = [x]
+
+    def noting(items: Iterator[Any]) -> Iterator[Any]:
+        for item in items:
+            seen[0] = item
+            yield item
+
+    def tensors() -> Iterator[Any]:
+        with contextlib.suppress(Exception):  # The walk itself has raised it.
+            yield from (leaf.value for leaf in walk(seen[0], enter_iterators=False))
+
+    return noting(x) if isinstance(x, Iterator) else x, tensors
 
 
 def walk(x: Any, *, gradients: bool = False, enter_iterators: bool = True) -> Iterator[Leaf]:

@@ -12,6 +12,7 @@ from ..base import framework_table
 from ..base.patching import Undo
 from ..scaling import LossScaler
 from ..tensors.adapter import join
+from .flags import Flags
 from .scalers import LossScalerAdapter, ScalerAdapter
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -35,6 +36,8 @@ class TrainingAdapter(ABC):
     optimizer: type
     scaler: type
     scaler_adapter: type[ScalerAdapter]
+    flags: Flags | None = None
+    """Without them, each verdict is read by the host, and ``sync=False`` is refused."""
     generators: tuple[type, ...] = ()
     """Those that a step may be given, and that can be copied."""
     children_of: Members
@@ -117,6 +120,13 @@ class TrainingAdapter(ABC):
 
     def has_values(self, tensor: Any) -> bool:
         return tensor is not None
+
+    def may_be_bad(self, tensor: Any) -> bool:
+        """By its type."""
+        return True
+
+    @abstractmethod
+    def is_on_host(self, tensor: Any) -> bool: ...
 
     @abstractmethod
     def nbytes(self, tensor: Any) -> int: ...

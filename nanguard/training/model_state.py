@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..base.patching import Undo
+from ..base.ranks import Ranks
+from ..devices.protocol import Verdict
+from ..devices.verdicts import any_of, parts_of
 from ..tensors import deliberate, nest
 from ..tensors.adapter import Role
 from . import adapter as adapters
 from .adapter import TrainingAdapter
+from .allowances import Allowance, counts
 from .recording import Recording
-from .state import Damage, TrainState, is_unexcused
-from .values import Named, bad_tally
-
-_NONE = 0, 0, 0
+from .state import Damage, TrainState
+from .values import Named, bad_tally, is_bad
 
 
 class Slot(NamedTuple):
@@ -58,29 +60,31 @@ class ModelState(TrainState[Snapshot]):
 
         slots = [slot for slot in self._slots() if not self._is_statistic(slot)]
         buffers = [(slot, tally) for slot in slots if (tally := bad_tally(slot.tensor))]
-        weights = {id(p): _counts(p) for p in self.all_parameters()}
+        parameters = self.all_parameters()
+        weights = {} if self.are_finite(parameters) else {id(p): counts(p) for p in parameters}
         self._had_nan = {key for key, (nan, *_) in weights.items() if nan}
-        self._allowed: dict[Hashable, Sequence[int]] = {
-            **{key: (0, *counts[1:]) for key, counts in weights.items() if any(counts)},
-            **{slot.identity(): _counts(slot.tensor) for slot, _ in buffers},
+        self._allowed: dict[Hashable, Allowance] = {
+            **{key: Allowance(most=(0, *own[1:])) for key, own in weights.items() if any(own)},
+            **{s.identity(): Allowance(s.key, Role.BUFFER, counts(s.tensor)) for s, _ in buffers},
         }
-        """How many NaN, Inf and -Inf those may hold that had any at first. No weight may be NaN."""
+        """These are judged one by one, and all others in one check. No weight may hold NaN."""
         self._constants = {
-            slot.identity(): _counts(slot.tensor)
+            slot.identity()
             for slot, tally in buffers
             if not deliberate.excuse(slot.key, (), tally, Role.BUFFER)
         }
+        self._unwritten: dict[Hashable, tuple[Any, int]] | None = None
 
     def snapshot(self, recording: Recording | None = None) -> Snapshot:
         for model in self._given if self.optimizers else ():
             self.adapter.require_support(model)
-        slots = self._slots()
+        copies = [(slot, self.adapter.copy(slot.tensor)) for slot in self._slots()]
         # Once a buffer has been set, a step that spoils it is at fault. Between steps, the program
         # may unset it again.
-        for slot in slots if self._constants else ():
-            if at_first := self._constants.get(slot.identity()):
-                self._allowed[slot.identity()] = tuple(map(min, at_first, _counts(slot.tensor)))
-        return Snapshot([(slot, self.adapter.copy(slot.tensor)) for slot in slots], {})
+        for slot, copy in copies if self._constants else ():
+            if (key := slot.identity()) in self._constants:
+                self._allowed[key] = self._allowed[key]._replace(before=copy)
+        return Snapshot(copies, {})
 
     def include(self, snapshot: Snapshot, optimizer: Any) -> None:
         """Adds its weights and its state, as they are now."""
@@ -150,14 +154,64 @@ class ModelState(TrainState[Snapshot]):
         allowed = self._allowed
         if self.are_finite([p for p in parameters if id(p) not in allowed]):
             parameters = [p for p in parameters if id(p) in allowed]
-        return [p for p in parameters if is_unexcused(p, "", Role.PLAIN, allowed.get(id(p), _NONE))]
+        return [p for p in parameters if allowed.get(id(p), Allowance()).is_exceeded_by(p)]
 
-    def is_sound(self, optimizer: Any) -> bool:
-        """Its weights, and the state in which an Inf would stop them from learning."""
+    def screen(self, losses: list[Any], optimizers: Sequence[Any], *, buffers: bool) -> Verdict:
+        """Before an update. It may suspect a new mask, unless ``expect_masks`` was called."""
+        tensors = [*losses, *map(self.adapter.gradient, self.parameters(optimizers))]
+        slots = self._slots() if buffers else ()
+        own = [(s.identity(), s.tensor) for s in slots if self.adapter.may_be_bad(s.tensor)]
+        return self._start_judging(tensors, own)
+
+    def expect_masks(self) -> None:
+        """Any buffer that has been written since this was first called may have become one."""
+        adapter, known, unwritten = self.adapter, self._unwritten, {}
+        for slot in self._slots():
+            if slot.key not in adapter.statistics and adapter.may_be_bad(slot.tensor):
+                key, version = slot.identity(), adapter.version(slot.tensor)
+                tensor, earlier = (
+                    (slot.tensor, version) if known is None else known.get(key, (0, 0))
+                )
+                if tensor is slot.tensor and earlier == version:
+                    unwritten[key] = tensor, version
+                else:
+                    self._allowed.setdefault(key, Allowance(slot.key, Role.BUFFER))
+        self._unwritten = unwritten
+
+    def check_update(self, optimizer: Any) -> Verdict:
+        """Of its weights, and the state in which an Inf would stop them from learning."""
         parameters, state = self.adapter.parameters(optimizer), self.adapter.divisors(optimizer)
-        if self.are_finite(parameters + state):  # The usual case, in one call.
-            return True
-        return not self.bad_parameters(parameters) and self.are_finite(state)
+        if not self._allowed:
+            return self.start_check(parameters + state)
+        return self._start_judging(state, [(id(p), p) for p in parameters])
+
+    def on_any_rank(self, verdict: Verdict, ranks: Ranks) -> bool:
+        """With one wait, however many checks the verdict is of."""
+        flags, are_several = self.adapter.flags, ranks.are_several()
+        if flags is None or not (are_several or len(list(parts_of(verdict))) > 1):
+            return ranks.any(bool(verdict))
+        if self.adapter.is_on_host(near := next(self.near())):
+            return ranks.any(bool(verdict))
+        flag = flags.of(verdict, near)
+        return bool(flags.on_any_rank([flag], ranks.group)[0] if are_several else flag)
+
+    def near(self) -> Iterator[Any]:
+        """The weights, for the sake of their device."""
+        yield from self.parameters(self.optimizers) or self.all_parameters()
+
+    def buffer_versions(self) -> list[int]:
+        slots = self._slots()
+        return [*(id(s.tensor) for s in slots), *(self.adapter.version(s.tensor) for s in slots)]
+
+    def training_modes(self) -> list[tuple[Any, bool]]:
+        """Of the modules, as they were when they were last walked."""
+        return [(module, module.training) for module in self._modules]
+
+    def enter_training_modes(self, undo: Undo, modes: list[tuple[Any, bool]]) -> None:
+        for module, training in modes:
+            if module.training != training:
+                undo.add(setattr, module, "training", module.training)
+                module.training = training
 
     def had_nan(self, parameter: Any) -> bool:
         """When this object was made."""
@@ -181,13 +235,24 @@ class ModelState(TrainState[Snapshot]):
                 setattr(slot.module, slot.key, slot.tensor)
             self.adapter.write(slot.tensor, values)
 
+    def _start_judging(self, plain: list[Any], keyed: list[tuple[Hashable, Any]]) -> Verdict:
+        allowed, flags = self._allowed, self.adapter.flags
+        verdict = self.start_check(plain + [x for key, x in keyed if key not in allowed])
+        apart = [(x, allowed[key]) for key, x in keyed if key in allowed]
+        own = [flags.exceeds(x, most) if flags else most.is_exceeded_by(x) for x, most in apart]
+        return any_of([verdict, *own]) if own else verdict
+
     def _bad_among(self, slots: Sequence[Slot]) -> Named:
-        allowed = self._allowed
+        allowed, bad = self._allowed, []
         if self.are_finite([s.tensor for s in slots if s.identity() not in allowed]):
             slots = [slot for slot in slots if slot.identity() in allowed]
-        most = [allowed.get(slot.identity(), _NONE) for slot in slots]
-        pairs = zip(slots, most, strict=True)
-        return self._named([s for s, n in pairs if is_unexcused(s.tensor, s.key, Role.BUFFER, n)])
+        for slot in slots:
+            allowance = allowed.get(slot.identity(), Allowance(slot.key, Role.BUFFER))
+            if allowance.is_exceeded_by(slot.tensor):
+                bad.append(slot)
+            elif slot.identity() not in allowed and is_bad(slot.tensor):  # A new mask.
+                allowed[slot.identity()] = allowance
+        return self._named(bad)
 
     def _is_statistic(self, slot: Slot) -> bool:
         """BatchNorm's are never NaN or Inf on purpose."""
@@ -206,10 +271,6 @@ def several(value: Any) -> dict[str, Any]:
         items = value.items() if isinstance(value, Mapping) else enumerate(value)
         return {str(key): item for key, item in items}
     return {"": value}
-
-
-def _counts(tensor: Any) -> Sequence[int]:
-    return (tally.nan, tally.pos_inf, tally.neg_inf) if (tally := bad_tally(tensor)) else _NONE
 
 
 def _adapter_of(value: Any, role: str) -> TrainingAdapter:

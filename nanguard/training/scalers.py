@@ -10,6 +10,8 @@ from typing import Any, TypeVar, cast
 
 from ..base.patching import Undo
 from ..base.private import Unsupported, warn_once
+from ..devices.protocol import Verdict
+from .flags import Flag
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -56,6 +58,18 @@ class ScalerAdapter(ABC):
     @abstractmethod
     def start_afresh(self) -> None:
         """Forgets the present step. It assigns attributes, and changes none in place."""
+
+    def floor_verdict(self) -> Verdict:
+        """As ``is_at_floor``, and with no wait if the scale is on a device."""
+        return self.is_at_floor()
+
+    def skip_verdict(self, optimizer: Any) -> Verdict:
+        """As ``will_skip``, likewise."""
+        return self.will_skip(optimizer)
+
+    def forgo_if(self, flag: Flag, optimizer: Any, *, backs_off: Flag) -> None:
+        """As ``forgo``, after a step that the optimizer left out by itself if the flag was set."""
+        return None
 
     def let_it_look(self, optimizer: Any, *, backs_off: bool) -> None:
         """``forgo`` by public means. The scaler backs off if it finds bad gradients."""

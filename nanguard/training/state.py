@@ -8,12 +8,14 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from ..base.errors import UnreadableError, warn
 from ..base.patching import Undo
-from ..checks import all_finite
-from ..tensors import deliberate, nest
+from ..checks import all_finite, start_check
+from ..devices.protocol import Verdict
+from ..tensors import nest
 from ..tensors.adapter import Role
 from .adapter import TrainingAdapter
+from .allowances import Allowance
 from .recording import Recording
-from .values import Named, bad_tally
+from .values import Named
 
 S = TypeVar("S")
 
@@ -91,14 +93,20 @@ class TrainState(ABC, Generic[S]):
         return {
             leaf.name: leaf.value
             for leaf in leaves
-            if is_unexcused(leaf.value, leaf.name, _RESULT_ROLES.get(leaf.role, leaf.role))
+            if Allowance(leaf.name, _RESULT_ROLES.get(leaf.role, leaf.role)).is_exceeded_by(
+                leaf.value
+            )
         }
 
     def are_finite(self, tensors: list[Any]) -> bool:
+        return not self.start_check(tensors)
+
+    def start_check(self, tensors: list[Any]) -> Verdict:
+        """Whether any is bad. On a device, only reading the answer waits."""
         try:
-            return all_finite(tensors)
+            return start_check(tensors)
         except UnreadableError:
-            return not [each for each in tensors if not self._is_finite(each)]
+            return bool([each for each in tensors if not self._is_finite(each)])
 
     def _is_finite(self, tensor: Any) -> bool:
         try:
@@ -111,13 +119,3 @@ class TrainState(ABC, Generic[S]):
         if not self._has_warned:
             self._has_warned = True
             warn(message)
-
-
-def is_unexcused(tensor: Any, name: str, role: Role, most: Sequence[int] = (0, 0, 0)) -> bool:
-    """``most`` is how many NaN, Inf and -Inf it may hold in any case."""
-    if (tally := bad_tally(tensor)) is None:
-        return False
-    if tally.nan <= most[0] and tally.pos_inf <= most[1] and tally.neg_inf <= most[2]:
-        return False
-    # Only the number of axes matters, and a nested tensor has no shape.
-    return deliberate.excuse(name, (1,) * getattr(tensor, "ndim", 0), tally, role) is None

@@ -44,7 +44,7 @@ def test_each_thread_is_checked_and_explained_while_others_are_inside():
             with np.errstate(invalid="ignore"):
                 return predict(np.array([value])).item()
         except ng.NonFiniteError as error:
-            return error.finding.op
+            return error.finding.op if error.finding else str(error)
 
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         assert list(pool.map(verdict, [4.0, -1.0, 9.0, -1.0])) == [2, "sqrt", 3, "sqrt"]

@@ -91,6 +91,9 @@ class PaddleTraining(TrainingAdapter):
     def has_values(self, tensor: Any) -> bool:
         return tensor is not None and bool(compat.is_initialized(tensor))
 
+    def is_on_host(self, tensor: Any) -> bool:
+        return bool(tensor.place.is_cpu_place())
+
     def nbytes(self, tensor: Any) -> int:
         return int(tensor.size * tensor.element_size())
 

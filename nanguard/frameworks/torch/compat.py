@@ -7,6 +7,7 @@ import copy
 import ctypes
 import functools
 import importlib
+import inspect
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -176,6 +177,19 @@ def note_step(optimizer: Any) -> None:
     optimizer._opt_called = True
 
 
+def takes_found_inf(optimizer: Any) -> bool:
+    """Some that say so, as Apex's do, want the scaler itself instead."""
+    if not getattr(optimizer, "_step_supports_amp_scaling", False):
+        return False
+    is_fused = all(group.get("fused", True) for group in optimizer.param_groups)
+    return is_fused and not _takes_scaler(optimizer.__class__)
+
+
+@functools.cache
+def _takes_scaler(cls: Any) -> bool:
+    return "grad_scaler" in inspect.signature(cls.step).parameters
+
+
 _IN_SCALERS = (
     "a guard cannot replay a step that has a GradScaler, or keep the scale from falling when it "
     "skips one"
@@ -194,10 +208,10 @@ def _state_of(scaler: Any, optimizer: Any) -> Any:
     return state
 
 
-def scaler_will_skip(scaler: Any, optimizer: Any) -> bool:
-    """Given bad gradients: it has yet to look at them, or it has found them so."""
+def scaler_verdicts(scaler: Any, optimizer: Any) -> dict[Any, Any] | None:
+    """Its own ``found_inf`` for each device, or ``None`` if it has yet to look at the gradients."""
     state = _state_of(scaler, optimizer)
-    return state["stage"].name == "READY" or any(state["found_inf_per_device"].values())
+    return None if state["stage"].name == "READY" else state["found_inf_per_device"]
 
 
 def record_step(scaler: Any, optimizer: Any, *, found_inf: bool) -> None:

@@ -12,7 +12,7 @@ from ...base import ranks
 from ...base.errors import warn
 from ...base.private import require
 from ...base.validation import require_count, require_number
-from ...checks import all_finite, scan
+from ...checks import scan, start_check
 from ...devices.protocol import Stats
 from ...report import Report
 from ...report.render.summary import largest
@@ -21,6 +21,7 @@ from ...scaling.overflow import incurable, listed
 from ...scaling.rule import LARGEST_SCALE, SMALLEST_SCALE, Rule
 from . import compat
 from .adapter import optimizer_parameters
+from .flags import Reading, flag_of
 from .master_weights import MasterWeights
 
 
@@ -32,6 +33,11 @@ class GradScaler(torch.amp.GradScaler):  # type: ignore[misc]
     ``MasterWeights``. With torch.distributed initialised, the ranks of ``group`` (by default,
     all) reach one verdict.
     """
+
+    _least_scale = 0.0
+    """What the host knows of the scale without waiting for its device."""
+    _reading: Reading | None = None
+    """Of the scale, after the last update."""
 
     def __init__(
         self,
@@ -56,11 +62,14 @@ class GradScaler(torch.amp.GradScaler):  # type: ignore[misc]
             require_number("init_scale", init_scale, min_scale, LARGEST_SCALE)
         ranks.validate(group)
         self._min_scale, self._group, self._has_warned = min_scale, group, False
+        self._least_scale = init_scale
         self._overflows: list[tuple[str, Any, Stats]] | None = None
         """In a step that has overflowed, each bad gradient's name, parameter and figures."""
 
     def update(self, new_scale: Any = None) -> None:
         super().update(new_scale)
+        if self.is_enabled():
+            self._follow_scale(new_scale)
         overflows, self._overflows = self._overflows, None
         if overflows is None or (scale := self.get_scale()) >= max(1, self._min_scale):
             return
@@ -90,6 +99,30 @@ class GradScaler(torch.amp.GradScaler):  # type: ignore[misc]
                 problem = f"it has no {error}" if isinstance(error, KeyError) else error
                 raise ValueError(f"this is not a GradScaler's state: {problem}") from None
         super().load_state_dict(state_dict)
+        if self.is_enabled():
+            self._least_scale, self._reading = state_dict["scale"], None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_reading": None}
+
+    def _follow_scale(self, new_scale: Any) -> None:
+        """Each update may have backed off. The scale is read only when that could matter."""
+        scale, backoff, earlier = compat.scale_of(self), self.get_backoff_factor(), self._reading
+        if new_scale is not None:
+            self._least_scale, earlier = new_scale if isinstance(new_scale, float) else 0.0, None
+        else:
+            self._least_scale *= backoff
+        if self._is_near_floor() and earlier is not None:
+            self._least_scale = earlier() * backoff
+        if self._is_near_floor() or scale.is_cpu:
+            self._least_scale = self.get_scale()
+        is_due = self._is_near_floor(steps=2)
+        self._reading = Reading(scale.reshape(())) if is_due else None
+
+    def _is_near_floor(self, steps: int = 1) -> bool:
+        """Whether that many overflows may lead to a warning or an error, which name gradients."""
+        least = self._least_scale * self.get_backoff_factor() ** steps
+        return bool(least < max(1, self._min_scale))
 
     def _unscale_grads_(
         self, optimizer: Any, inv_scale: Any, found_inf: Any, allow_fp16: bool
@@ -100,7 +133,7 @@ class GradScaler(torch.amp.GradScaler):  # type: ignore[misc]
         gradients = [p.grad for group in optimizer.param_groups for p in group["params"]]
         gradients = [gradient for gradient in gradients if gradient is not None]
         if allow_fp16:
-            found = not all_finite(gradients) or self._would_overflow(gradients)
+            found = self._would_overflow(gradients) or start_check(gradients)
         elif not isinstance(optimizer, MasterWeights):
             if any(gradient.dtype == torch.float16 for gradient in gradients):
                 raise ValueError(
@@ -109,15 +142,18 @@ class GradScaler(torch.amp.GradScaler):  # type: ignore[misc]
                 )
             found = unscale_(gradients, compat.scale_of(self))
 
-        found = found_here = bool(found)
         if ranks.is_running():
-            found = ranks.on_any_rank(found_here, self._group)
-        if found:
-            self._overflows = [*(self._overflows or ()), *(_bad(optimizer) if found_here else ())]
-        return {found_inf.device: found_inf.fill_(found)} if gradients or found else {}
+            vote = flag_of(found, found_inf.device).int().reshape(1)
+            found_inf.copy_(ranks.highest(vote, self._group)[0])
+        elif found is not False:
+            found_inf.copy_(flag_of(found, found_inf.device))
+        if self._is_near_floor() and found_inf:
+            self._overflows = [*(self._overflows or ()), *_bad(optimizer)]
+        is_needed = gradients or (ranks.is_running() and found_inf)
+        return {found_inf.device: found_inf} if is_needed else {}
 
     def _would_overflow(self, gradients: list[Any]) -> bool:
-        if not gradients or (scale := self.get_scale()) >= 1:
+        if not gradients or self._least_scale >= 1 or (scale := self.get_scale()) >= 1:
             return False
         pairs = zip(scan(gradients).values(), gradients, strict=True)
         return any(largest(stats) / scale > torch.finfo(g.dtype).max for stats, g in pairs)

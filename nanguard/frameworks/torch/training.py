@@ -15,6 +15,8 @@ import torch
 
 from ...base.patching import Undo
 from ...base.private import always
+from ...devices.protocol import Verdict
+from ...devices.verdicts import any_of
 from ...tensors import nest
 from ...training import events
 from ...training.adapter import F, Settings, TrainingAdapter
@@ -22,9 +24,11 @@ from ...training.scalers import ScalerAdapter, or_else
 from ..transformers import compat as accelerate_compat
 from . import compat, graphs, hooks, parallel
 from .adapter import optimizer_parameters
+from .flags import TorchFlags
 from .master_weights import MasterWeights
 
 _PARAMETERS = operator.itemgetter("params")
+_EXACT = torch.int64, torch.int32, torch.bool
 _DIVISORS = ("exp_avg_sq", "square_avg", "sum", "exp_inf", "row_var", "col_var", "variance")
 
 
@@ -36,12 +40,29 @@ class TorchScaler(ScalerAdapter):
         return float(self.scaler.get_scale())
 
     def is_at_floor(self) -> bool:
-        scale, least = self.scale(), getattr(self.scaler, "_min_scale", 0)
-        return bool(scale < 1 or scale * self.scaler.get_backoff_factor() < least)
+        return bool(self._is_floor(self.scale()))
+
+    @or_else(ScalerAdapter.floor_verdict)
+    def floor_verdict(self) -> Any:
+        scale = compat.scale_of(self.scaler)
+        return self._is_floor(self.scale() if scale is None else scale.reshape(()))
+
+    def _is_floor(self, scale: Any) -> Any:
+        least = getattr(self.scaler, "_min_scale", 0)
+        return (scale < 1) | (scale * self.scaler.get_backoff_factor() < least)
+
+    def will_skip(self, optimizer: Any) -> bool:
+        return bool(self.skip_verdict(optimizer))
 
     @or_else(always(True))
-    def will_skip(self, optimizer: Any) -> bool:
-        return compat.scaler_will_skip(self.scaler, optimizer)
+    def skip_verdict(self, optimizer: Any) -> Verdict:
+        found = compat.scaler_verdicts(self.scaler, optimizer)
+        return found is None or any_of([each.reshape(()) != 0 for each in found.values()])
+
+    @or_else(always(None))
+    def forgo_if(self, flag: Any, optimizer: Any, *, backs_off: Any) -> None:
+        for own in (compat.scaler_verdicts(self.scaler, optimizer) or {}).values():
+            own.copy_(torch.where(flag.to(own.device), backs_off.to(own.device, own.dtype), own))
 
     @or_else(ScalerAdapter.let_it_look)
     def forgo(self, optimizer: Any, *, backs_off: bool) -> None:
@@ -59,6 +80,7 @@ class TorchTraining(TrainingAdapter):
     statistics = "running_mean", "running_var"
     tensor, model, optimizer = torch.Tensor, torch.nn.Module, torch.optim.Optimizer
     scaler, scaler_adapter = torch.amp.GradScaler, TorchScaler
+    flags = TorchFlags()
     parameter, generators = torch.nn.Parameter, (torch.Generator,)
     gradient = staticmethod(operator.attrgetter("grad"))
     steps, optimizer_clears, model_clears = ("step",), "zero_grad", "zero_grad"
@@ -109,6 +131,12 @@ class TorchTraining(TrainingAdapter):
 
     def has_values(self, tensor: Any) -> bool:
         return tensor is not None and not torch.nn.parameter.is_lazy(tensor)
+
+    def may_be_bad(self, tensor: Any) -> bool:
+        return type(tensor) is not torch.Tensor or tensor.dtype not in _EXACT
+
+    def is_on_host(self, tensor: Any) -> bool:
+        return bool(tensor.is_cpu)
 
     def nbytes(self, tensor: Any) -> int:
         return int(tensor.numel() * tensor.element_size())
@@ -222,12 +250,20 @@ class TorchTraining(TrainingAdapter):
         state = {"cpu": torch.default_generator.get_state()}
         if (module := _started_accelerator()) is not None:
             state["accelerator"] = module.get_rng_state()
+            if (count := module.device_count()) > 1:  # This makes no context on any of them.
+                state["accelerators"] = [module.get_rng_state(index) for index in range(count)]
         return state
 
     def set_random_state(self, state: Any) -> None:
         torch.set_rng_state(state["cpu"])
-        if "accelerator" in state and torch.accelerator.is_available():
-            torch.get_device_module().set_rng_state(state["accelerator"])
+        if "accelerator" not in state or not torch.accelerator.is_available():
+            return
+        module, each = torch.get_device_module(), state.get("accelerators", ())
+        if len(each) == module.device_count():
+            for index, own in enumerate(each):
+                module.set_rng_state(own, index)
+        else:  # There is one, or this is a dump from another machine.
+            module.set_rng_state(state["accelerator"])
 
 
 def _groups(optimizer: Any) -> Any:

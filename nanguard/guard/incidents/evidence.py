@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ...base import patching
 from ...base.failures import pass_on_signals, problem_of
+from ...base.stack import Site
 from ...checks import scan
 from ...report import Report
 from ...training.adapter import TrainingAdapter
@@ -17,6 +18,7 @@ from ...training.values import Named
 from ..replay import Call, Outcome, not_replayed
 
 T = TypeVar("T")
+_GONE = "the gradients and buffers"
 
 
 class Evidence(NamedTuple):
@@ -26,6 +28,10 @@ class Evidence(NamedTuple):
     """Why there can be no replay, as a sentence."""
     suspicion: int = 0
     """How likely it is that the fault began on this rank."""
+
+    def report_with(self, outcome: Outcome) -> Report:
+        figures = outcome.figures
+        return _joined(self.report, figures) if figures is not None and figures.bad else self.report
 
     def signature(self) -> Hashable:
         kinds = [(name, not s.num_nan, not s.num_inf) for name, s in self.report.bad.items()]
@@ -38,21 +44,38 @@ class Loss:
     def __init__(self, train: TrainState[Any]) -> None:
         self._train = train
         self.value: Any = None
-        self.is_bad = self._is_scaled = False
+        self.unread: list[Any] = []
+        """Copies of those on a device, to be checked with the gradients and spare a wait."""
+        self.is_known_bad = self._is_scaled = False
         self._fingerprint: Hashable = None
+
+    @property
+    def is_bad(self) -> bool:
+        unread, self.unread = self.unread, []
+        for loss in unread:  # Their graphs have been freed, so there is no fingerprint.
+            if not self.is_known_bad and not self._train.are_finite([loss]):
+                self.value, self.is_known_bad = loss, True
+        return self.is_known_bad
 
     def see(self, losses: Sequence[Any], *, scaled: bool = False) -> None:
         """Once a scaler has been given the loss, what a backward pass is given may overflow."""
         self._is_scaled |= scaled
         for loss in losses if scaled or not self._is_scaled else ():
-            if not self.is_bad:
-                self.value, is_bad = loss, not self._train.are_finite([loss])
-                if is_bad:  # Now, while the graph still holds its tensors.
-                    self._fingerprint, self.is_bad = self.fingerprint(), True
-                    self.value = self._ask(lambda adapter: adapter.copy(self.value), loss)
+            if self.is_known_bad:
+                return
+            self.value, adapter = loss, self._train.adapter
+            if adapter and isinstance(loss, adapter.tensor) and not adapter.is_on_host(loss):
+                self.unread.append(adapter.copy(loss))
+            elif not self._train.are_finite([loss]):  # Now, while the graph holds its tensors.
+                self._fingerprint, self.is_known_bad = self.fingerprint(), True
+                self.value = self._ask(lambda adapter: adapter.copy(self.value), loss)
+
+    def drop_graph(self) -> None:
+        if not self.is_known_bad:
+            self.value = None
 
     def fingerprint(self) -> Hashable:
-        if self.is_bad:
+        if self.is_known_bad:
             return self._fingerprint
         return self._ask(lambda adapter: adapter.fingerprint(self.value), None)
 
@@ -77,7 +100,20 @@ def gather(call: Call, loss: Loss, tensors: Callable[[], Named], damage: Damage)
     except Exception as error:
         return _failed(error)
     suspicion = 4 * bool(given) + 2 * loss.is_bad + bool(report.bad)
+    if call.is_late:
+        report = _joined(report, None)
     return Evidence(report, loss.fingerprint(), obstacle, suspicion)
+
+
+def _joined(report: Report, figures: Report | None) -> Report:
+    """``figures`` are a replay's, of the tensors that were gone when the verdict was read."""
+    unread = {name: why for name, why in report.unread.items() if name != _GONE}
+    if figures is None:
+        unread[_GONE] = "with sync=False, they have been overwritten when the verdict is read"
+    parts = [report] if figures is None else [report, figures]
+    tensors = {name: each for part in parts for name, each in part.items()}
+    bad = [name for part in parts for name in part.bad]
+    return Report(tensors, bad, unread=unread, notes=report.notes)
 
 
 def of_crash(call: Call, loss: Loss, error: Exception) -> tuple[Evidence | None, Outcome]:
@@ -94,17 +130,17 @@ def of_crash(call: Call, loss: Loss, error: Exception) -> tuple[Evidence | None,
     return None, Outcome(None)
 
 
-def of_update(call: Call, optimizer: Any, *, is_here: bool) -> tuple[Evidence, Outcome]:
+def of_update(call: Call, optimizer: Any, site: Site | None) -> tuple[Evidence, Outcome]:
     _cache_no_imports(call)
     from . import optimizer_faults
 
     assert isinstance(call.train, ModelState)
     try:
-        found = optimizer_faults.explain(call.train, optimizer, call.step) if is_here else None
+        found = optimizer_faults.explain(call.train, optimizer, call.step, site)
     except Exception as error:
         return _failed(error), Outcome(None)
     report, finding = found or (scan({}), None)
-    return Evidence(report, suspicion=is_here), Outcome(finding)
+    return Evidence(report, suspicion=found is not None), Outcome(finding)
 
 
 def _cache_no_imports(call: Call) -> None:

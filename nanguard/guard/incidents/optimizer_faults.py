@@ -24,7 +24,12 @@ from ...training.model_state import ModelState
 from ...training.values import is_bad
 
 
-def explain(train: ModelState, optimizer: Any, step: int) -> tuple[Report, Finding] | None:
+def explain(
+    train: ModelState, optimizer: Any, step: int, site: stack.Site | None
+) -> tuple[Report, Finding] | None:
+    """With the ``site`` of a step that is some time past, the gradients are no longer its own."""
+    if not train.check_update(optimizer):  # It was on another rank.
+        return None
     adapter = train.adapter
     parameters, names = adapter.parameters(optimizer), train.names()
     weights = train.bad_parameters(parameters)
@@ -44,21 +49,21 @@ def explain(train: ModelState, optimizer: Any, step: int) -> tuple[Report, Findi
 
     parameter = culprits[0]
     name, settings = names[id(parameter)], adapter.settings(optimizer, parameter)
-    gradient = None if (own := adapter.gradient(parameter)) is None else stats(own)
+    gradient = None if site or (own := adapter.gradient(parameter)) is None else stats(own)
     slots = {slot: stats(t) for (key, slot), t in bad_state.items() if key == id(parameter)}
     output = next(iter(report.bad.values()))
     if train.had_nan(parameter):
         text = f"{quoted(name)} held NaN when the guard was made"
         hint = "check how it is initialised, or the checkpoint that it came from"
         phase, cause = "input", Cause(Code.BAD_WEIGHTS, text, hint)
-    elif gradient is None and weights:
+    elif gradient is None and weights and not site:
         text = f"{quoted(name)} has no gradient, so other code wrote this to it"
         hint = "look at what changes it between the steps"
         phase, cause = "input", Cause(Code.BAD_WEIGHTS, text, hint)
     else:
         phase, cause = "optimizer", _cause(name, output, gradient, slots, settings)
 
-    site = stack.here("")
+    site = site or stack.here("")
     file, line = site.line or site.inside or (None, None)
     op = f"{type(optimizer).__name__}.step" if phase == "optimizer" else "input"
     kind, module = "NaN" if output.num_nan else "Inf", name.rpartition(".")[0] or None
@@ -83,6 +88,7 @@ def _cause(
     name: str, output: Stats, gradient: Stats | None, slots: dict[str, Stats], settings: Settings
 ) -> Cause:
     dtype, size = output.dtype, largest(gradient) if gradient else 0.0
+    known = f" (largest magnitude {number(size)})" if gradient else ""
     limits = range_of(FORMATS[dtype])
     wider = "keep the weights in float32, as nanguard.torch.MasterWeights does"
     if not math.isfinite(settings.rate):
@@ -98,11 +104,18 @@ def _cause(
             f"{dtype} in the optimizer's {next(iter(slots))}",
             "clip the gradients" + (f", or {wider}" if FORMATS[dtype].size < 4 else ""),
         )
+    if slots and not gradient and not any(each.num_nan for each in slots.values()):
+        return Cause(
+            Code.OVERFLOW,
+            f"the optimizer's {next(iter(slots))} for {quoted(name)} is beyond {dtype}, though the "
+            "gradient was finite",
+            "clip the gradients, and check any state that was loaded into the optimizer",
+        )
     if slots:
         return Cause(
             Code.BAD_OPTIMIZER_STATE,
             f"the optimizer's {next(iter(slots))} for {quoted(name)} is not finite, though the "
-            f"gradient is (largest magnitude {number(size)})",
+            f"gradient is{known}",
             "check the optimizer's settings, and any state that was loaded into it",
         )
     if settings.epsilon is not None and settings.epsilon <= limits.underflow:
@@ -113,7 +126,8 @@ def _cause(
             "zero where its gradient is zero or tiny",
             f"raise eps, or {wider}" if settings.epsilon else "use an eps above 0",
         )
-    figures = f"the learning rate is {settings.rate:g}, and its gradient reaches {number(size)}"
+    figures = f"the learning rate is {settings.rate:g}"
+    figures += f", and its gradient reaches {number(size)}" if gradient else ""
     if not output.num_nan:
         return Cause(
             Code.OVERFLOW,

@@ -7,8 +7,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ...base import ranks
 from ...base.failures import optional
+from ...base.ranks import Ranks
 from ...report.events import LogFile
 from ...report.log import log
 from ...tensors import frameworks
@@ -24,8 +24,8 @@ T = TypeVar("T")
 
 
 class IncidentReporter:
-    def __init__(self, settings: Settings, *, alone: bool) -> None:
-        self.ranks, self.incidents = ranks.Ranks(settings.group, alone=alone), Incidents()
+    def __init__(self, settings: Settings, ranks: Ranks) -> None:
+        self.ranks, self.incidents = ranks, Incidents()
         self.total = 0
         folder = writable(settings.dump_dir, "dump_dir", is_folder=True)
         self._dumper = folder and Dumper(folder)
@@ -73,8 +73,8 @@ class IncidentReporter:
         obstacle = next(filter(None, (each.obstacle for each in seen.values())), "")
         outcomes = self._from_ranks(Outcome(None, obstacle) if obstacle else replay())
         rank = max(seen, key=lambda each: _guilt(seen[each], outcomes[each]))
-        finding, note, _ = outcomes[rank]
-        incident = Incident(call.step, seen[rank].report, finding, outcome, note, rank=rank)
+        report, (finding, note, *_) = seen[rank].report_with(outcomes[rank]), outcomes[rank]
+        incident = Incident(call.step, report, finding, outcome, note, rank=rank)
         with self._lock:
             is_told = known.is_new(signature, incident) and rank == frameworks.rank()
             if is_told and self._dumper and call.recording:
@@ -85,6 +85,14 @@ class IncidentReporter:
                 with optional(f"the incident of step {call.step} could not be printed"):
                     log(incidents.describe(incident))
             return self._logged(incident)
+
+    def preview(self, call: Call, evidence: Evidence, found: Outcome) -> Incident:
+        """It is neither kept nor counted, since the ranks will report it together."""
+        is_own = found.finding is not None and any(_guilt(evidence, found)[::2])
+        is_own |= found.finding is not None and evidence.suspicion >= 4
+        finding, rank = (found.finding, frameworks.rank()) if is_own else (None, None)
+        outcome = "This is one rank's view: all of them will look at the step in the next call."
+        return Incident(call.step, evidence.report_with(found), finding, outcome, rank=rank)
 
     def retry_dumps(self) -> None:
         """Before each call."""

@@ -33,6 +33,8 @@ class Call:
     recording: Recording | None = None
     unrecorded: str = not_replayed("it was not recorded")
     snapshot: Any = None
+    is_late: bool = False
+    """It has ended, and its gradients are gone."""
 
     def obstacle(self) -> str:
         """Why there can be no replay, as a sentence."""
@@ -52,12 +54,18 @@ class Call:
 
         return self.replay_judging(pick, stop)
 
-    def replay_judging(self, pick: Callable[[Any], Named], stop: int | None = None) -> Outcome:
+    def replay_solo(self, stop: int | None) -> Outcome:
+        """By this rank alone, as far as the first collective."""
+        return self.replay_judging(lambda _: {}, stop, Lockstep(self.ranks, is_solo=True))
+
+    def replay_judging(
+        self, pick: Callable[[Any], Named], stop: int | None = None, solo: Lockstep | None = None
+    ) -> Outcome:
         """It raises nothing, and leaves all as it was. ``pick`` gives the bad results.
 
         All the ranks must call it together.
         """
-        lockstep = Lockstep(self.ranks)
+        lockstep = solo or Lockstep(self.ranks)
         try:
             from .replay import Replay  # The tracer is loaded only once a step has failed.
 
@@ -65,6 +73,9 @@ class Call:
             with self.undo.part() as undo:
                 replay = Replay(self.train, self.step, stop, lockstep, self.bad_arguments())
                 outcome = replay.run(undo, self.recording, self.snapshot, self.scalers, pick)
+                if self.is_late:
+                    gradients = self.train.gradients(self.train.optimizers)
+                    outcome = outcome._replace(figures=scan(self.train.bad_buffers() | gradients))
         except Exception as error:
             pass_on_signals(error)
             outcome = Outcome(None, replay_raised(error))

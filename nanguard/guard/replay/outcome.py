@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ...base.failures import problem_of
+from ...report import Report
 from ...report.finding import Finding
 
 
@@ -14,6 +15,8 @@ class Outcome(NamedTuple):
     """Why there is no finding."""
     is_deliberate: bool = False
     """The value is an Inf that the program wrote as such."""
+    figures: Report | None = None
+    """Of the gradients and bad buffers that a late replay came to."""
 
 
 def replay_raised(error: Exception) -> str:

@@ -1,0 +1,45 @@
+"""Verdicts that a device acts on, before the host has read them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..base.patching import Undo
+from ..devices.protocol import Verdict
+from .allowances import Allowance
+
+Flag = Any
+"""A boolean tensor with no axes. It takes ``|``, ``&`` and ``~``, and is a verdict itself."""
+
+
+class Flags(ABC):
+    """A framework's operations on them. None waits for a device."""
+
+    @abstractmethod
+    def of(self, verdict: Verdict, near: Any) -> Flag:
+        """On the device of the tensor ``near``."""
+
+    @abstractmethod
+    def exceeds(self, tensor: Any, allowance: Allowance) -> Verdict: ...
+
+    @abstractmethod
+    def on_any_rank(self, flags: Sequence[Flag], group: Any) -> Sequence[Flag]:
+        """One all-reduce. They come back on the host if that is where it ran."""
+
+    @abstractmethod
+    def fetch(self, flags: Sequence[Flag]) -> Callable[[], list[bool]]:
+        """Starts a copy to the host. What it gives waits for that, and not for later work."""
+
+    @abstractmethod
+    def require_skipping(self, optimizer: Any) -> None:
+        """Raises a ``ValueError`` unless it can leave out an update by itself."""
+
+    @abstractmethod
+    def skip_if(self, undo: Undo, flag: Flag, optimizer: Any, scaler: Any) -> Callable[[], None]:
+        """For the step that comes next. If it was skipped, what this gives must be called."""
+
+    @abstractmethod
+    def put_back_if(self, flag: Flag, buffer: tuple[Any, str, Any], values: Any) -> bool:
+        """``buffer`` is a module, a name, and what was there. ``False`` if only the host can."""
