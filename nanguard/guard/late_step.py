@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +14,6 @@ from ..base.failures import optional
 from ..base.patching import Undo
 from ..report import NonFiniteError
 from ..training import adapter as adapters
-from ..training import events
 from ..training.adapter import TrainingAdapter
 from ..training.flags import Flag, Flags
 from ..training.scalers import ScalerAdapter
@@ -90,11 +90,10 @@ class LateStep(ModelStep):
         if self.state.stage is not Stage.HEALTHY:
             return super()._check_step(optimizer, scaler)
         if scaler is None:
-            self._start_check(self._due(optimizer), True, self._requests)
+            self._start_check(self._due(optimizer), self._requests)
         else:
-            is_at_floor = self._flag(scaler.floor_verdict())
-            is_incurable = is_at_floor | ~self._flag(scaler.skip_verdict(optimizer))
-            self._start_check([optimizer], is_incurable, self._requests, is_at_floor)
+            floor, skips = self._flag(scaler.floor_verdict()), scaler.skip_verdict(optimizer)
+            self._start_check([optimizer], self._requests, floor, ~floor & self._flag(skips))
         self.skip(optimizer, scaler)
 
     def skip(self, optimizer: Any, scaler: ScalerAdapter | None) -> None:
@@ -128,22 +127,27 @@ class LateStep(ModelStep):
         if self.state.stage is not Stage.HEALTHY:
             return super()._check_accumulated(due)
         floors = [self._flag(each.floor_verdict()) for each in self._call.scalers.values()]
-        self._start_check(due, functools.reduce(lambda a, b: a & b, floors, True), None)
+        floor = functools.reduce(operator.and_, floors) if floors else None
+        self._start_check(due, None, floor, None if floor is None else ~floor)
 
     def _start_check(
-        self, due: Sequence[Any], is_incurable: Flag, stop: int | None, is_at_floor: Flag = None
+        self,
+        due: Sequence[Any],
+        stop: int | None,
+        is_at_floor: Flag = None,
+        is_curable: Flag = None,
     ) -> None:
-        """Bad gradients are a fault if ``is_incurable``, and otherwise an overflow."""
+        """The last two are a scaler's. Bad gradients that it can cure are only an overflow."""
         train, loss = self._train, self._loss
         train.expect_masks()
-        if is_incurable is True:
+        if is_curable is None:
             is_bad = self._flag(loss.is_known_bad or self._screen(due))
-            overflows = backs_off = is_bad & False
+            overflows = backs_off = self._flag(False)
         else:
             others = self._flag(loss.is_known_bad or self._screen(()))
             gradients = self._flag(train.screen([], due, buffers=False))
-            is_bad, overflows = others | (gradients & is_incurable), gradients & ~is_incurable
-            backs_off = gradients & ~others & (False if is_at_floor is None else is_at_floor)
+            is_bad, overflows = others | (gradients & ~is_curable), gradients & is_curable
+            backs_off = gradients & is_at_floor & ~others
         is_bad, self._backs_off = self._agreed(is_bad, backs_off)
         self._is_bad = is_bad if self._is_bad is None else is_bad | self._is_bad
         hear = functools.partial(self._hear, stop)
@@ -263,10 +267,6 @@ class UnreadUpdate(PendingUpdate):
     def __init__(self, adapter: TrainingAdapter, step: LateStep) -> None:
         super().__init__(adapter, step.optimizers, drops=False)
         self._step = step
-
-    def start(self) -> None:
-        super().start()
-        events.source(self._adapter).hear_passes(self.undo)  # A scaler's step is among them.
 
     def allows_step(self, optimizer: Any, scaler: Any) -> bool:
         self._step.skip(optimizer, None if scaler is None else adapters.scaler(scaler))

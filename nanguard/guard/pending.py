@@ -24,6 +24,7 @@ class PendingUpdate(listeners.Listener):
     def start(self) -> None:
         source = events.source(self._adapter)
         listeners.listen_to_all_threads(self.undo, self)
+        source.hear_passes(self.undo)  # A scaler's step is among them.
         source.hear_clears(self.undo, self.optimizers)
         for optimizer in self.optimizers:
             source.gate(optimizer).hold(self.undo, self)

@@ -30,8 +30,9 @@ class Evidence(NamedTuple):
     """How likely it is that the fault began on this rank."""
 
     def report_with(self, outcome: Outcome) -> Report:
-        figures = outcome.figures
-        return _joined(self.report, figures) if figures is not None and figures.bad else self.report
+        if outcome.figures is None or not (outcome.finding or outcome.figures.bad):
+            return self.report
+        return _joined(self.report, outcome.figures)
 
     def signature(self) -> Hashable:
         kinds = [(name, not s.num_nan, not s.num_inf) for name, s in self.report.bad.items()]
