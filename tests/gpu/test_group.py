@@ -37,6 +37,8 @@ WRAPS = {
 
 @pytest.fixture(scope="module")
 def group(device, tmp_path_factory):
+    if device == "sim":
+        pytest.skip("neither gloo nor NCCL serves it")
     store = dist.FileStore(str(tmp_path_factory.mktemp("group") / "store"), 1)
     backend, timeout = "nccl" if device == "cuda" else "gloo", datetime.timedelta(seconds=60)
     with pytest.MonkeyPatch.context() as patch:

@@ -231,3 +231,34 @@ def test_a_replay_moves_no_counter_of_a_transformers_trainer(tmp_path):
     trainer = train(tmp_path, tiny(), [guard], 2, Sampling)
     assert (trainer.count, trainer.metrics) == (4, {"train": [1, 2, 3, 4]})
     assert (trainer.state.num_input_tokens_seen, guard.incidents[0].finding.op) == (32, "div")
+
+
+@pytest.mark.parametrize("poisoned", [2, 5], ids=["middle", "last"])
+@pytest.mark.parametrize("accumulated", [1, 2])
+def test_lightning_without_sync_ends_as_it_does_with(accumulated, poisoned):
+    class Fused(Module):
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), fused=True)
+
+    def run(action, sync):
+        guard, module = ng.lightning.NanGuardCallback(action, sync=sync), Fused()
+        trainer = fit(module, [guard], poisoned, accumulate_grad_batches=accumulated)
+        found = [(each.step, each.finding.op, each.finding.line) for each in guard.incidents]
+        return found, state(module, *trainer.optimizers), module.seen.compute()
+
+    assert_same(run("skip", sync=False), run("skip", sync=True))
+    with pytest.raises(ng.NonFiniteError, match="from sqrt"):
+        run("raise", sync=False)
+
+
+@pytest.mark.parametrize("accumulated", [1, 2])
+def test_transformers_without_sync_ends_as_it_does_with(tmp_path, accumulated):
+    def run(sync):
+        guard, model = ng.transformers.NanGuardCallback("skip", sync=sync), tiny()
+        options = {"gradient_accumulation_steps": accumulated, "optim": "adamw_torch_fused"}
+        trainer = train(tmp_path, model, [guard], 2, OwnLoss, **options)
+        found = [(each.step, each.finding.op, each.finding.line) for each in guard.incidents]
+        assert len(found) == 1
+        return found, state(model, trainer.optimizer)
+
+    assert_same(run(sync=False), run(sync=True))
