@@ -126,7 +126,7 @@ def test_the_next_call_raises_and_changes_nothing(device, asks, tmp_path):
 
 
 def test_too_many_skips_in_a_row_are_an_error(device):
-    model, _, guard, step = guarded(device, max_consecutive=2)
+    model, *_, step = guarded(device, max_consecutive=2)
     for _ in range(3):
         step(batch().to(device), shift=-100.0)
     with pytest.raises(ng.NonFiniteError, match="max_consecutive"):
@@ -254,11 +254,12 @@ def test_a_closure_and_master_weights_are_skipped(device):
 
 
 def test_a_bad_last_step_that_nobody_asks_about_is_still_mentioned(device):
-    *_, step = guarded(device, "raise")
-    step(batch().to(device), shift=-100.0)
-    with pytest.warns(RuntimeWarning, match="step 0, the guard's last, had NaN or Inf"):
-        del step, _
+    def train_and_forget():
+        guarded(device, "raise")[-1](batch().to(device), shift=-100.0)
         gc.collect()
+
+    with pytest.warns(RuntimeWarning, match="step 0, the guard's last, had NaN or Inf"):
+        train_and_forget()
 
 
 @pytest.mark.parametrize("kind", ["unfused", "one group", "rmsprop", "none"])
