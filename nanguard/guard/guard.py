@@ -13,7 +13,7 @@ from ..base.validation import require_count
 from ..report import storage
 from ..training.state import TrainState
 from .incidents.incident import Incident
-from .late_state import state_for
+from .late import state_for
 from .settings import PathLike, Settings
 from .state import Running
 from .step import FunctionRecord
@@ -113,7 +113,7 @@ class Guard:
 
     def state_dict(self) -> dict[str, int]:
         """The counts of steps, of incidents in a row and of all incidents, with a version."""
-        unreported = len(self._state.settle())
+        unreported = len(self._state.settle(explains=False))
         in_a_row = [function.in_a_row for function, _ in self._functions.values()]
         most = max(in_a_row or [self._loaded_in_a_row])
         counts = self._steps, most + unreported, self._state.reporter.total + unreported
@@ -129,7 +129,7 @@ class Guard:
                 require_count(name, storage.field(state, name, int), 0)
         except ValueError as error:
             raise ValueError(f"this is not a nanguard guard state: {error}") from None
-        self._state.settle()
+        self._state.settle(explains=False)
         self._steps, self._loaded_in_a_row, self._state.reporter.total = (
             state[name] for name in _COUNTERS
         )

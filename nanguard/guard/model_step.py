@@ -143,7 +143,7 @@ class ModelStep(Step):
 
     def _check_at_end(self, has_result: bool) -> Seen:
         """A call that took no step is judged by its gradients, or else by what it returned."""
-        if self._is_accumulating():
+        if self.gathers():
             self._check_accumulated([*self._waiting.values()] or self.optimizers)
             return Seen.END_ACCUMULATING
         return Seen.END if self._requests and self.optimizers else super()._check_at_end(has_result)
@@ -159,7 +159,10 @@ class ModelStep(Step):
             super()._fail(tensors, stop)
         finally:
             if self._drops():  # Now, since the rest of the call may average the state into a copy.
-                self._train.restore(self._call.snapshot)
+                self._put_back()
+
+    def _put_back(self) -> None:
+        self._train.restore(self._call.snapshot)
 
     def _drop(self, *, is_skipped: bool) -> str:
         if not self.optimizers:
@@ -171,7 +174,7 @@ class ModelStep(Step):
     def _drops(self) -> bool:
         return policy.drops(self._settings, self.state)
 
-    def _is_accumulating(self) -> bool:
+    def gathers(self) -> bool:
         return self._is_unchecked and bool(self.optimizers)
 
     def _has_progressed(self) -> bool:

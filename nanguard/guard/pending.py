@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ class PendingUpdate(listeners.Listener):
         self.is_settled = False
         """The program has taken the step, or given it up."""
         self.undo = Undo()
+        self._finalizer: Any = None
 
     def start(self) -> None:
         source = events.source(self._adapter)
@@ -28,6 +30,18 @@ class PendingUpdate(listeners.Listener):
         source.hear_clears(self.undo, self.optimizers)
         for optimizer in self.optimizers:
             source.gate(optimizer).hold(self.undo, self)
+
+    def lasts_no_longer_than(self, owner: object) -> None:
+        """A run may end between the calls that gather gradients and their step."""
+        self._finalizer = weakref.finalize(owner, self.end)
+        self._finalizer.atexit = False
+
+    def end(self) -> None:
+        """A step that has the next call as its closure still asks, and is then let through."""
+        self.optimizers = []
+        self.undo.close()
+        if self._finalizer is not None:
+            self._finalizer.detach()
 
     def allows_step(self, optimizer: Any, scaler: Any) -> bool:
         is_refused = self._drops and optimizer in self.optimizers

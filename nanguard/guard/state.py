@@ -117,10 +117,11 @@ class GuardState:
         return running.step.finish(result, has_result=has_result)
 
     def incidents(self) -> list[Incident]:
-        unreported = self.settle()
-        return [*self.reporter.incidents.kept, *unreported]
+        unreported, kept = self.settle(explains=True), list(self.reporter.incidents.kept)
+        steps = {each.step for each in kept[-1:]}  # Another thread may just have reported it.
+        return kept + [each for each in unreported if each.step not in steps]
 
-    def settle(self) -> list[Incident]:
+    def settle(self, *, explains: bool) -> list[Incident]:
         """Reads any verdicts that are still on a device. It gives those that it cannot report."""
         return []
 
@@ -188,6 +189,7 @@ class GuardState:
             if (pending := self._new_pending()) is not None:
                 self._pending = pending
                 pending.start()
+                pending.lasts_no_longer_than(self)
         finally:
             self._running.pop(thread, None)
 
@@ -201,7 +203,7 @@ class GuardState:
         if (pending := self._pending) is not None:
             if pending.is_settled:
                 self._carried = self._decide(self._carried, Seen.CLEAR).state
-            pending.undo.close()
+            pending.end()
             self._pending = None
 
 

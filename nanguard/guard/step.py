@@ -150,13 +150,14 @@ class Step(Listener):
                 self.state = before
                 decision = self._observe(Seen.INCURABLE)
                 outcome = f"The step cannot be skipped, because {reason}."
-        results = evidence.report.bad if stop is None and not self._is_accumulating() else None
+        results = evidence.report.bad if stop is None and not self.gathers() else None
         self._report(decision, evidence, lambda: call.replay(stop, results), outcome)
 
     def _damage(self) -> Damage:
         return self._train.damage(self._call.snapshot)
 
-    def _is_accumulating(self) -> bool:
+    def gathers(self) -> bool:
+        """Whether it has gradients that are left for a later step."""
         return False
 
     def _drop(self, *, is_skipped: bool) -> str:

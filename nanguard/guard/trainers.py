@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .incidents.incident import Incident
-from .late_state import state_for
+from .late import state_for
 from .settings import PathLike, Settings
 from .state import GuardState, Running
 from .step import FunctionRecord

@@ -199,6 +199,14 @@ class TrainingAdapter(ABC):
     def prepare_replay(self, undo: Undo, parameters: Sequence[Any]) -> None:
         """Until ``undo``, gradients start from nothing and schedulers stand still."""
 
+    def set_aside(self, undo: Undo, optimizer: Any) -> None:
+        """Keeps what a step may set in it before the update, such as its learning rate."""
+        return None
+
+    def hidden_gradients(self, modules: Sequence[Any], *, amid_gathering: bool) -> str:
+        """Why a replay would spoil the gradients of a later call that is under way, if it would."""
+        return ""
+
     def recover(self, model: Any) -> None:
         """After a replay that stopped in the middle of a pass."""
         return None

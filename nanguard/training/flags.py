@@ -37,8 +37,10 @@ class Flags(ABC):
         """Raises a ``ValueError`` unless it can leave out an update by itself."""
 
     @abstractmethod
-    def skip_if(self, undo: Undo, flag: Flag, optimizer: Any, scaler: Any) -> Callable[[], None]:
-        """For the step that comes next. If it was skipped, what this gives must be called."""
+    def skip_if(
+        self, undo: Undo, flag: Flag, optimizer: Any, scaler: Any, stepped: Callable[[], None]
+    ) -> Callable[[], None]:
+        """For its next step. If that was skipped, what this gives must be called."""
 
     @abstractmethod
     def put_back_if(self, flag: Flag, buffer: tuple[Any, str, Any], values: Any) -> bool:

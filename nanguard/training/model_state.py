@@ -110,6 +110,8 @@ class ModelState(TrainState[Snapshot]):
         """The weights stay as they are: they are what the fault met."""
         undo.add(self._write, [(slot, self.adapter.copy(slot.tensor)) for slot in self._slots()])
         self.adapter.prepare_replay(undo, self.all_parameters())
+        for optimizer in self.optimizers:
+            self.adapter.set_aside(undo, optimizer)
         self._write(snapshot.buffers)
 
     def modules(self) -> Iterable[tuple[str, Any]]:
@@ -199,9 +201,13 @@ class ModelState(TrainState[Snapshot]):
         """The weights, for the sake of their device."""
         yield from self.parameters(self.optimizers) or self.all_parameters()
 
-    def buffer_versions(self) -> list[int]:
-        slots = self._slots()
-        return [*(id(s.tensor) for s in slots), *(self.adapter.version(s.tensor) for s in slots)]
+    def buffer_stamps(self) -> dict[Hashable, Hashable]:
+        """One changes when its buffer is replaced, or is written by the usual means."""
+        return {s.identity(): (id(s.tensor), self.adapter.version(s.tensor)) for s in self._slots()}
+
+    def why_no_late_replay(self, *, amid_gathering: bool) -> str:
+        modules = [module for model in self._given for _, module in self.adapter.modules(model)]
+        return self.adapter.hidden_gradients(modules, amid_gathering=amid_gathering)
 
     def training_modes(self) -> list[tuple[Any, bool]]:
         """Of the modules, as they were when they were last walked."""

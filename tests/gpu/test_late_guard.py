@@ -1,8 +1,11 @@
 """``sync=False``, against unguarded twins and against a guard that waits."""
 
 import copy
+import functools
 import gc
 import random
+import threading
+import weakref
 
 import pytest
 import torch
@@ -260,6 +263,152 @@ def test_a_bad_last_step_that_nobody_asks_about_is_still_mentioned(device):
 
     with pytest.warns(RuntimeWarning, match="step 0, the guard's last, had NaN or Inf"):
         train_and_forget()
+
+
+def same_with_and_without_sync(run):
+    """``run`` is given what makes a guard. The guard that waits is tested against plain twins."""
+    options = [{"on_nonfinite": "skip", "sync": sync} for sync in (False, True)]
+    late, waiting = (run(functools.partial(ng.Guard, **each)) for each in options)
+    assert_same(late, waiting)
+    return late
+
+
+def ops(guard):
+    return [(each.step, each.finding and each.finding.op) for each in guard.incidents]
+
+
+@pytest.mark.parametrize("how", ["closure", "bound earlier"])
+def test_a_step_outside_the_call_is_skipped_and_leaves_nothing_behind(device, how):
+    (model, optimizer), twin = start(device), start(device)
+    guard, take = ng.Guard(model, optimizer, on_nonfinite="skip", sync=False), optimizer.step
+    model.eval(), twin[0].eval()
+
+    @guard
+    def passes(seed):
+        optimizer.zero_grad()
+        model(batch(seed).to(device), slope=float(seed not in (0, 3))).backward()
+
+    for seed in range(4):
+        if how == "closure":
+            optimizer.step(functools.partial(passes, seed))
+        else:
+            passes(seed), take()
+    plain_step(model, optimizer)(batch(4).to(device))
+    for seed in 1, 2, 4:
+        plain_step(*twin)(batch(seed).to(device))
+    assert ops(guard) == [(0, "sqrt"), (3, "sqrt")]
+    assert_same(state(model)[0], state(twin[0])[0])
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_the_replay_leaves_the_next_steps_rate_and_clipped_gradients_alone(device, scaled):
+    def run(make):
+        torch.manual_seed(0)
+        model, scaler = (
+            nn.Linear(4, 1).to(device, torch.bfloat16),
+            GradScaler(device, enabled=scaled),
+        )
+        optimizer = MasterWeights(torch.optim.SGD(model.parameters(), fused=True))
+        guard = make(model, optimizer)
+
+        @guard
+        def step(rate, shift):
+            optimizer.zero_grad()
+            optimizer.param_groups[0]["lr"] = rate
+            loss = (model(batch().to(device, torch.bfloat16)) + shift).sqrt().float().sum()
+            scaler.scale(loss).backward()
+            scaler.unscale_(optimizer)
+            optimizer.clip_grad_norm_(0.01)
+            scaler.step(optimizer)
+            scaler.update()
+
+        step(1.0, 9.0), step(2.0, -9.0), step(3.0, 9.0)
+        return ops(guard), state(model, optimizer)
+
+    assert same_with_and_without_sync(run)[0] == [(1, "sqrt")]
+
+
+@pytest.mark.parametrize("kind", ["grown", "in a graph", "a view"])
+def test_a_buffer_that_only_the_host_can_put_back_is_put_back_in_time(device, kind):
+    class Odd(Net):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("whole", torch.zeros(2))
+            self.register_buffer("odd", torch.zeros(1))
+
+        def forward(self, x, value):
+            if kind == "grown":
+                self.odd = torch.cat([self.odd, x[0, :1] + value])
+            else:
+                self.odd = self.whole[:1] if kind == "a view" else self.head.bias + value
+            loss = super().forward(x) + self.odd.detach().sum()
+            if kind == "a view":
+                self.odd += value
+            return loss
+
+    def run(make):
+        model, optimizer = start(device, net=Odd)
+        guard = make(model, optimizer, replay=False)
+        for value in 1.0, NAN, 2.0, 3.0:
+            guard(plain_step(model, optimizer))(batch().to(device), value=value)
+        return ops(guard), state(model, optimizer)
+
+    assert same_with_and_without_sync(run)[0] == [(1, None)]
+
+
+def test_a_skipped_first_step_spoils_no_state_that_is_saved_or_loaded_next(device):
+    (model, optimizer), (other, trained) = start(device, "sgd"), start(device, "sgd")
+    plain_step(other, trained)(batch().to(device))
+    guard = ng.Guard(model, optimizer, on_nonfinite="skip", sync=False)
+    guard(plain_step(model, optimizer))(batch(bad=NAN).to(device))
+    assert not any(own["momentum_buffer"].any() for own in optimizer.state.values())
+    optimizer.load_state_dict(trained.state_dict())
+    assert len(guard.incidents) == 1
+    assert_same(state(optimizer), state(trained))
+
+
+def test_an_input_tensor_that_is_refilled_is_replayed(device):
+    model, optimizer, guard, step = guarded(device)
+    x = torch.empty(70_000, 4, device=device)
+    for number in range(4):
+        x.copy_(torch.randn(x.shape))
+        step(x, slope=float(number != 2))
+    assert ops(guard) == [(2, "sqrt")]
+
+
+def test_another_thread_is_told_of_a_failed_step_and_runs_no_replay(device):
+    (model, optimizer), calls, seen = start(device), [], []
+    guard = ng.Guard(model, optimizer, on_nonfinite="skip", sync=False)
+    guard(plain_step(model, optimizer, calls))(batch().to(device), slope=0.0)
+    (thread := threading.Thread(target=lambda: seen.extend(ops(guard)))).start()
+    thread.join()
+    assert (seen, calls) == ([(0, None)], ["start", "end"])
+    with torch.inference_mode():
+        assert ops(guard) == [(0, "sqrt")]
+
+
+def test_a_run_that_ends_between_gathering_and_stepping_leaves_nothing(device):
+    def run():
+        model, optimizer = start(device)
+        ng.Guard(model, optimizer, sync=False)(lambda x: model(x).backward())(batch().to(device))
+        return weakref.ref(model)
+
+    before, model = patched(), run()
+    gc.collect(), gc.collect()
+    assert (model(), patched()) == (None, before)
+
+
+def test_an_optimizer_with_no_gradients_steps_under_a_scaler(device):
+    (model, optimizer), (idle, unused) = start(device), start(device)
+    scaler = torch.amp.GradScaler(device)
+
+    @ng.Guard([model, idle], [optimizer, unused], sync=False)
+    def step():
+        scaler.scale(model(batch().to(device))).backward()
+        scaler.step(optimizer), scaler.step(unused), scaler.update()
+
+    step()
+    assert (len(optimizer.state), len(unused.state)) == (6, 0)
 
 
 @pytest.mark.parametrize("kind", ["unfused", "one group", "rmsprop", "none"])

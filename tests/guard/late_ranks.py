@@ -50,4 +50,32 @@ for wrap in WRAPS:
         assert seen == [(1, 1, "log")], (wrap, asker, seen)
     with pytest.raises(ng.NonFiniteError, match="step 1 on rank 1"):
         train(wrap, range(3), "raise")
+
+
+def with_hidden_gradients(wrap, sync):
+    """Rank 1 fails in the last call of an update, so the replay falls in the next one's first."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 2))
+    model = WRAPS["fsdp"](model) if wrap == "fsdp" else WRAPS["ddp"](model, **STATIC)
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+    guard = ng.Guard(model, optimizer, on_nonfinite="skip", sync=sync)
+
+    @guard
+    def step(x, shift, is_last):
+        if wrap == "fsdp":
+            model.set_requires_gradient_sync(is_last)
+        (model(x) + shift).log().mean().backward()
+        if is_last:
+            optimizer.step(), optimizer.zero_grad()
+
+    for number in range(8):
+        step(torch.randn(2, 4) + rank, -100.0 if (number, rank) == (3, 1) else 9.0, number % 2 == 1)
+        rank or guard.incidents
+    assert [each.step for each in guard.incidents] == [3]
+    return [getattr(p, "full_tensor", p.detach)().tolist() for p in model.parameters()]
+
+
+STATIC = {"static_graph": True, "gradient_as_bucket_view": True}
+for wrap in [each for each in WRAPS if each != "alone"]:
+    assert with_hidden_gradients(wrap, sync=False) == with_hidden_gradients(wrap, sync=True), wrap
 dist.destroy_process_group()

@@ -18,3 +18,4 @@ def test_a_rank_that_cannot_finish_its_replay_leaves_none_waiting(tmp_path):
 def test_ranks_that_do_not_wait_act_alike_though_only_one_asks_for_incidents(tmp_path):
     zero, one = run_two_ranks(Path(__file__).with_name("late_ranks.py"), tmp_path)
     assert ("on rank 1" in one.stderr, "nanguard:" in zero.stderr) == (True, False)
+    assert "would disturb DDP's static graph" in one.stderr

@@ -15,10 +15,10 @@ import torch
 from ...base import ranks
 from ...base.patching import Undo
 from ...devices.protocol import Verdict
-from ...devices.verdicts import parts_of
+from ...devices.verdicts import any_of, parts_of
 from ...training.allowances import Allowance
 from ...training.flags import Flag, Flags
-from . import compat, memory
+from . import compat, hooks, memory
 from .master_weights import MasterWeights
 from .operators import FLOATS, Peaks, unseen
 
@@ -106,21 +106,37 @@ class TorchFlags(Flags):
                 "fused=True, or leave sync=True"
             )
 
-    def skip_if(self, undo: Undo, flag: Flag, optimizer: Any, scaler: Any) -> Callable[[], None]:
+    def skip_if(
+        self, undo: Undo, flag: Flag, optimizer: Any, scaler: Any, stepped: Callable[[], None]
+    ) -> Callable[[], None]:
         inner = _stepper(optimizer)
+        state, known, made = inner.state, len(inner.state), dict[Any, Any]()
+        is_scalers = scaler is not None and inner is optimizer  # It sets its own, and deletes it.
 
         def hand_over(*_: Any) -> None:
             """It must be exactly 0 or 1, since Adam takes it off its count of steps."""
-            own = getattr(inner, "found_inf", None)
-            inner.found_inf = (flag if own is None else flag | (own.to(flag.device) != 0)).float()
+            own: Any = inner.found_inf if is_scalers else 0
+            verdict = any_of([flag, own.reshape(()) != 0 if torch.is_tensor(own) else bool(own)])
+            inner.found_inf = flag_of(verdict, flag.device).float()
 
-        if scaler is not None and inner is optimizer:  # It has yet to hand over its own.
-            undo.register(inner.register_step_pre_hook, hand_over)
+        def after_step(*_: Any) -> None:
+            """A skipped step still makes a weight's first state. SGD's is uninitialised memory."""
+            if inner.state is state and len(state) > known and not made:
+                made.update(itertools.islice(state.items(), known, None))
+                for own in made.values():
+                    if (momentum := own.get("momentum_buffer")) is not None:
+                        momentum.masked_fill_(flag.to(momentum.device), 0)
+            if not is_scalers:
+                vars(inner).pop("found_inf", None)
+            stepped()
+
+        hooks.on_step(undo, inner.register_step_post_hook, "after skip", after_step)
+        if is_scalers:
+            hooks.on_step(undo, inner.register_step_pre_hook, "skip", hand_over)
         else:
-            if "found_inf" not in vars(inner):  # If it is, a scaler will take it away.
-                undo.add(vars(inner).pop, "found_inf", None)
+            undo.add(vars(inner).pop, "found_inf", None)
             hand_over()
-        return functools.partial(_forget_state, inner, len(inner.state))
+        return functools.partial(_forget_state, state, made)
 
     def put_back_if(self, flag: Flag, buffer: tuple[Any, str, Any], values: Any) -> bool:
         module, key, tensor = buffer
@@ -128,6 +144,8 @@ class TorchFlags(Flags):
         if not (_is_plain(now) and _is_plain(values)) or _layout(now) != _layout(values):
             return False
         if now.is_cpu != flag.is_cpu or now.requires_grad:
+            return False
+        if now is not tensor and compat.base_of(now) is not None:  # A copy would be no view.
             return False
         with unseen(), torch.inference_mode(now.is_inference()), contextlib.suppress(RuntimeError):
             flag = flag.to(now.device)
@@ -156,7 +174,7 @@ def _stepper(optimizer: Any) -> Any:
     return optimizer._optimizer if isinstance(optimizer, MasterWeights) else optimizer
 
 
-def _forget_state(optimizer: Any, known: int) -> None:
-    """A skipped step still makes a weight's first state. Fused SGD leaves it uninitialised."""
-    for parameter in list(itertools.islice(optimizer.state, known, None)):
-        del optimizer.state[parameter]
+def _forget_state(state: dict[Any, Any], made: dict[Any, Any]) -> None:
+    for parameter, own in made.items():
+        if state.get(parameter) is own:
+            del state[parameter]

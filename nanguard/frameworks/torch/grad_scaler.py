@@ -116,7 +116,7 @@ class GradScaler(torch.amp.GradScaler):  # type: ignore[misc]
             self._least_scale = earlier() * backoff
         if self._is_near_floor() or scale.is_cpu:
             self._least_scale = self.get_scale()
-        is_due = self._is_near_floor(steps=2)
+        is_due = self._is_near_floor(steps=2) and not self._is_near_floor()
         self._reading = Reading(scale.reshape(())) if is_due else None
 
     def _is_near_floor(self, steps: int = 1) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,6 +29,17 @@ def backward(original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
 def updates(undo: Undo) -> None:
     undo.register(optimizers.register_optimizer_step_pre_hook, _before_step)
     undo.register(optimizers.register_optimizer_step_post_hook, _after_step)
+
+
+def on_step(undo: Undo, register: Callable[[Any], Any], key: str, hook: Any) -> None:
+    """Under one key each time, or a compiled ``optimizer.step`` would be compiled again."""
+    handle = register(functools.partial(_uncompiled, hook))
+    table = handle.hooks_dict_ref()
+    undo.add(table.pop, key := f"nanguard: {key}", None)
+    table[key] = table.pop(handle.id)
+
+
+_uncompiled = torch.compiler.disable(lambda hook, *args: hook(*args))
 
 
 def _before_step(optimizer: Any, args: Any, kwargs: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import torch
 
+from ...base.patching import Undo
 from ...base.private import require
 from ...devices.protocol import Verdict
 from ...report import storage
@@ -232,6 +233,16 @@ class MasterWeights(torch.optim.Optimizer):  # type: ignore[misc]
     def _forget_gradients(self) -> None:
         self._taken = None
         self._scaled = self._clipped = False
+
+    def _set_aside(self, undo: Undo) -> None:
+        """The gradients that have been taken, for as long as a replay takes others."""
+        for name in "_taken", "_scaled", "_clipped":
+            undo.add(setattr, self, name, getattr(self, name))
+        for pair in self._pairs:
+            undo.add(setattr, pair, "gradient", pair.gradient)
+            undo.add(setattr, pair.master, "grad", pair.master.grad)
+            pair.gradient = pair.master.grad = None
+        self._forget_gradients()
 
     def _follow_model(self) -> None:
         """Takes up weights that were loaded or edited since the last step."""

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from ...base import listeners
 
 
@@ -20,6 +22,19 @@ def alone_in_replays(forward: Any, ddp: Any, /, *args: Any, **kwargs: Any) -> An
     if ddp.device_ids:
         (args,), (kwargs,) = ddp.to_kwargs(args, kwargs, ddp.device_ids[0])
     return ddp.module(*args, **kwargs)
+
+
+def hidden_gradients(modules: Sequence[Any], *, amid_gathering: bool) -> str:
+    """These keep gradients elsewhere than in ``.grad``, where a replay cannot set them aside."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    for module in modules:
+        if isinstance(module, torch.nn.parallel.DistributedDataParallel) and module.static_graph:
+            return "with sync=False it would disturb DDP's static graph"
+        if isinstance(module, getattr(fsdp, "FullyShardedDataParallel", ())) or (
+            amid_gathering and isinstance(module, getattr(fsdp, "FSDPModule", ()))
+        ):
+            return "with sync=False it would add to the gradients that FSDP holds for the next step"
+    return ""
 
 
 def reset_shards(modules: Sequence[Any]) -> None:

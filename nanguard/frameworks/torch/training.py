@@ -97,7 +97,7 @@ class TorchTraining(TrainingAdapter):
                 for parameter in self.parameters(optimizer):
                     self.drop_gradient(parameter)
 
-        undo.register(optimizer.register_step_pre_hook, before)
+        hooks.on_step(undo, optimizer.register_step_pre_hook, "gate", before)
 
     def bare(self, model: Any) -> Any:
         if isinstance(model, (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)):
@@ -236,6 +236,17 @@ class TorchTraining(TrainingAdapter):
         ddp = torch.nn.parallel.DistributedDataParallel
         events.hook(undo, self, ddp, "forward", parallel.alone_in_replays)
 
+    def set_aside(self, undo: Undo, optimizer: Any) -> None:
+        for group in _groups(optimizer):
+            undo.add(group.update, dict(group))
+            for setting in filter(torch.is_tensor, group.values()):
+                undo.add(self.write, setting, setting.detach().clone())
+        if isinstance(optimizer, MasterWeights):
+            optimizer._set_aside(undo)
+
+    def hidden_gradients(self, modules: Sequence[Any], *, amid_gathering: bool) -> str:
+        return parallel.hidden_gradients(modules, amid_gathering=amid_gathering)
+
     def recover(self, model: Any) -> None:
         parallel.reset_shards([module for _, module in self.modules(model)])
 
@@ -292,6 +303,8 @@ def _started_accelerator() -> Any:
 def _enter_modes(
     gradients: bool, casts: list[tuple[str, bool, Any]], needs: list[tuple[Any, bool]], undo: Undo
 ) -> None:
+    if gradients and torch.is_inference_mode_enabled():
+        undo.enter(torch.inference_mode(False))
     undo.add(torch.set_grad_enabled, torch.is_grad_enabled())
     torch.set_grad_enabled(gradients)
     for device, is_on, dtype in casts:

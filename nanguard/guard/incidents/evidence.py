@@ -18,6 +18,7 @@ from ...training.values import Named
 from ..replay import Call, Outcome, not_replayed
 
 T = TypeVar("T")
+_BAD_ARGUMENT = 4
 _GONE = "the gradients and buffers"
 
 
@@ -28,6 +29,9 @@ class Evidence(NamedTuple):
     """Why there can be no replay, as a sentence."""
     suspicion: int = 0
     """How likely it is that the fault began on this rank."""
+
+    def has_bad_argument(self) -> bool:
+        return self.suspicion >= _BAD_ARGUMENT
 
     def report_with(self, outcome: Outcome) -> Report:
         if outcome.figures is None or not (outcome.finding or outcome.figures.bad):
@@ -100,10 +104,15 @@ def gather(call: Call, loss: Loss, tensors: Callable[[], Named], damage: Damage)
         obstacle = not_replayed(damage.obstacle) or call.obstacle()
     except Exception as error:
         return _failed(error)
-    suspicion = 4 * bool(given) + 2 * loss.is_bad + bool(report.bad)
+    suspicion = _BAD_ARGUMENT * bool(given) + 2 * loss.is_bad + bool(report.bad)
     if call.is_late:
         report = _joined(report, None)
     return Evidence(report, loss.fingerprint(), obstacle, suspicion)
+
+
+def of_nothing() -> Report:
+    """For a step that is known only to have failed."""
+    return _joined(scan({}), None)
 
 
 def _joined(report: Report, figures: Report | None) -> Report:

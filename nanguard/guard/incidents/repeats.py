@@ -28,13 +28,16 @@ class Incidents:
         self._by_place: dict[Hashable, _Culprit] = {}
         self._last: tuple[Hashable, _Culprit] | None = None
 
-    def knows(self, signature: Hashable, *, is_exact: bool, in_a_row: bool) -> bool:
-        """Different faults may share a signature that is not exact, unless they come in a row."""
+    def knows(self, signature: Hashable, *, is_exact: bool, is_given: bool, in_a_row: bool) -> bool:
+        """Different faults may share a signature that is not exact, unless they come in a row.
+
+        It ``is_given`` if it holds a bad argument.
+        """
         culprit = self._by_signature.get(signature)
         if culprit is None:
             return False
         finding = culprit.first.finding
-        is_bad_data = finding is not None and finding.phase == "input"
+        is_bad_data = is_given and finding is not None and finding.phase == "input"
         return (
             (is_exact and finding is not None)
             or is_bad_data

@@ -65,7 +65,10 @@ class IncidentReporter:
         with self._lock:
             self.total += 1
             is_repeat = is_repeat and bool(known.kept)  # A resumed run has none.
-            if is_repeat or known.knows(signature, is_exact=is_exact, in_a_row=in_a_row):
+            is_given = any(each.has_bad_argument() for each in seen.values())
+            if is_repeat or known.knows(
+                signature, is_exact=is_exact, is_given=is_given, in_a_row=in_a_row
+            ):
                 report = max(seen.values(), key=lambda each: each.suspicion).report
                 incident = Incident(call.step, report, None, outcome)
                 return self._logged(known.repeat(None if is_repeat else signature, incident))
@@ -86,12 +89,11 @@ class IncidentReporter:
                     log(incidents.describe(incident))
             return self._logged(incident)
 
-    def preview(self, call: Call, evidence: Evidence, found: Outcome) -> Incident:
+    def preview(self, call: Call, evidence: Evidence, found: Outcome, outcome: str) -> Incident:
         """It is neither kept nor counted, since the ranks will report it together."""
         is_own = found.finding is not None and any(_guilt(evidence, found)[::2])
-        is_own |= found.finding is not None and evidence.suspicion >= 4
+        is_own |= found.finding is not None and evidence.has_bad_argument()
         finding, rank = (found.finding, frameworks.rank()) if is_own else (None, None)
-        outcome = "This is one rank's view: all of them will look at the step in the next call."
         return Incident(call.step, evidence.report_with(found), finding, outcome, rank=rank)
 
     def retry_dumps(self) -> None:

@@ -6,18 +6,20 @@ import functools
 import threading
 from typing import Any
 
-from ..base import listeners
-from ..report import NonFiniteError
-from ..report.log import log
-from ..report.render.document import Line
-from ..training.model_state import ModelState
-from .incidents.incident import Incident
-from .late_step import LateStep, UnreadUpdate
-from .pending import PendingUpdate
-from .policy import Seen
-from .settings import Settings
-from .state import GuardState, Running
-from .step import Step
+from ...base import listeners
+from ...report import NonFiniteError
+from ...report.log import log
+from ...report.render.document import Line
+from ...training.model_state import ModelState
+from ..incidents.incident import Incident
+from ..pending import PendingUpdate
+from ..policy import Seen
+from ..settings import Settings
+from ..state import GuardState, Running
+from ..step import Step
+from .past import PastStep
+from .step import LateStep
+from .verdicts import UnreadUpdate
 
 
 def state_for(settings: Settings, model: Any, optimizer: Any, scaler: Any) -> GuardState:
@@ -31,21 +33,24 @@ class LateState(GuardState):
         super().__init__(*args)
         self._require_skipping()
         self._model.expect_masks()
-        self._unsettled: list[LateStep] = []
+        self._unsettled: list[PastStep] = []
         self._error: NonFiniteError | None = None
         """One that came to light between calls, for the next to raise."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_unsettled": []}
 
-    def settle(self) -> list[Incident]:
-        """Often only one rank asks, to log or to save. So ranks report in the next call."""
-        if not self._unsettled or listeners.is_replaying():
+    def settle(self, *, explains: bool) -> list[Incident]:
+        """The other ranks may not be asking, and another thread may be training."""
+        if not (steps := self._unsettled.copy()) or listeners.is_replaying():
             return []
+        failed = [step for step in steps if step.has_failed()]
+        is_alone = bool(failed) and self.reporter.ranks.are_several()
+        if any(map(PastStep.is_another_threads, steps)) or (is_alone and not explains):
+            return [step.preview(None) for step in failed]
         with Running() as own:
             running = self._call_for(own)
-            failed = [step for step in self._unsettled if step.has_failed()]
-            if failed and self.reporter.ranks.are_several():
+            if is_alone:
                 return [step.preview(running) for step in failed]
             self._settle(running)
         if self._error is not None:
@@ -55,7 +60,7 @@ class LateState(GuardState):
     def release(self, *, has_failed: bool) -> None:
         try:
             if has_failed:
-                self.settle()
+                self.settle(explains=False)
             elif self._unsettled or self._error:
                 with Running() as own:
                     self._catch_up(self._call_for(own))
@@ -74,7 +79,7 @@ class LateState(GuardState):
     def _new_step(self, running: Running, *parts: Any) -> Step:
         self._raise_held()
         self._require_skipping()  # A checkpoint that is loaded says whether it is fused.
-        if any(map(LateStep.awaits_step, self._unsettled)):
+        if any(map(PastStep.awaits_step, self._unsettled)):
             self._source.hear_clears(running, self._model.optimizers)
         catch_up = functools.partial(self._catch_up, running)
         return LateStep(self._unsettled, catch_up, self._plan, *parts)
@@ -84,16 +89,22 @@ class LateState(GuardState):
         self._raise_held()
 
     def _settle(self, running: Running) -> None:
+        present = getattr(running, "step", None)
         for step in self._unsettled.copy():
             step.has_failed()  # The wait comes first, so that a Ctrl-C in it loses nothing.
             try:
                 self._unsettled.remove(step)
             except ValueError:  # Another thread has it.
                 continue
-            error = step.settle(running, self._state_for(step.function))
+            self._copies_all |= step.lost_an_argument()  # A program may refill one input tensor.
+            state, is_gathering = (
+                self._state_for(step.function),
+                bool(present and present.gathers()),
+            )
+            error = step.settle(running, state, amid_gathering=is_gathering)
             self._error, self._carried = self._error or error, step.state
             step.function.in_a_row = step.state.in_a_row
-            if (present := getattr(running, "step", None)) is not None:
+            if present is not None:
                 present.state = self._state_for(present.function)
 
     def _raise_held(self) -> None:
@@ -103,15 +114,10 @@ class LateState(GuardState):
             raise error
 
     def _new_pending(self) -> PendingUpdate | None:
+        train = self._model
         if self._unsettled and self._unsettled[-1].awaits_step():
-            return UnreadUpdate(self._model.adapter, self._unsettled[-1])
+            return UnreadUpdate(train.adapter, train.optimizers, self._unsettled[-1].verdicts)
         return super()._new_pending()
-
-    def _end_pending(self) -> None:
-        if self._pending is not None and self._pending.is_settled:
-            for step in self._unsettled:
-                step.is_cleared = True
-        super()._end_pending()
 
     def _require_skipping(self) -> None:
         train = self._model
@@ -122,3 +128,5 @@ class LateState(GuardState):
             )
         for optimizer in train.optimizers:
             train.adapter.flags.require_skipping(optimizer)
+        if len(set(map(train.adapter.is_on_host, train.parameters(train.optimizers)))) > 1:
+            raise ValueError("sync=False needs the weights all on GPUs, or all on the CPU")

@@ -1,0 +1,134 @@
+"""One call that leaves its verdicts on the device."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ...base import stack
+from ...report import NonFiniteError
+from ...training.flags import Flag, Flags
+from ...training.scalers import ScalerAdapter
+from ..model_step import ModelStep
+from ..policy import Seen, Stage
+from .past import PastStep
+from .verdicts import Check, Verdicts
+
+
+class LateStep(ModelStep):
+    """While an earlier incident is being dealt with, it waits as any other step does."""
+
+    def __init__(self, past: list[PastStep], catch_up: Callable[[], None], *args: Any) -> None:
+        """``catch_up`` settles the ``past`` calls, and raises what came of them."""
+        super().__init__(*args)
+        assert self._train.adapter.flags is not None
+        self._flags: Flags = self._train.adapter.flags
+        self._past, self._catch_up, self._args = past, catch_up, args
+        self._verdicts = Verdicts(self._flags, protects=self._settings.on_nonfinite != "warn")
+        self._at_start = self._put_back_at = self._train.buffer_stamps()
+
+    def cleared(self, owner: Any) -> None:
+        super().cleared(owner)
+        for step in self._past if self._owns(owner) else ():
+            step.verdicts.is_cleared = True
+
+    def unscaled(self, scaler: Any, gradients: Any, found_inf: Any) -> None:
+        """The program itself waits for a LossScaler's verdict."""
+        self._settle_past()
+        super().unscaled(scaler, gradients, found_inf)
+
+    def step_requested(self, optimizer: Any, *, has_closure: bool) -> None:
+        """No weights are copied: to put them back without waiting would cost a pass each time."""
+        self._count_request()
+
+    def step_taken(self, optimizer: Any) -> None:
+        if not self._verdicts.checks:
+            return super().step_taken(optimizer)
+        self._verdicts.after_step(optimizer)
+        self._moved.add(id(optimizer))
+        (is_bad,) = self._agreed(self._flag(self._train.check_update(optimizer)))
+        update = optimizer, stack.here("")
+        self._verdicts.checks.append(Check(is_bad, is_bad, self._requests, update))
+
+    def close(self) -> None:
+        verdicts = self._verdicts
+        verdicts.disarm(self.optimizers)
+        super().close()
+        if verdicts.checks and not verdicts.is_sent():
+            if self._put_back_at != self._train.buffer_stamps():
+                self._put_back_on_device()
+            verdicts.send(self._call.step)
+            self._past.append(PastStep(verdicts, self._loss, self.ending, *self._args))
+
+    def _settle_past(self) -> None:
+        try:
+            self._catch_up()
+        except NonFiniteError:  # This call is given up, as the one that failed would have been.
+            self._put_back()
+            self._observe(Seen.CLEAR)
+            self._is_given_up = True
+            raise
+
+    def _check_step(self, optimizer: Any, scaler: ScalerAdapter | None) -> None:
+        self._settle_past()
+        if self.state.stage is not Stage.HEALTHY:
+            return super()._check_step(optimizer, scaler)
+        if scaler is None:
+            self._start_check(self._due(optimizer), self._requests)
+        else:
+            floor, skips = self._flag(scaler.floor_verdict()), scaler.skip_verdict(optimizer)
+            self._start_check([optimizer], self._requests, floor, ~floor & self._flag(skips))
+        self._verdicts.arm(optimizer, scaler)
+
+    def _check_at_end(self, has_result: bool) -> Seen:
+        self._settle_past()
+        return super()._check_at_end(has_result)
+
+    def _check_accumulated(self, due: Sequence[Any]) -> None:
+        if self.state.stage is not Stage.HEALTHY:
+            return super()._check_accumulated(due)
+        floors = [self._flag(each.floor_verdict()) for each in self._call.scalers.values()]
+        floor = functools.reduce(operator.and_, floors) if floors else None
+        self._start_check(due, None, floor, None if floor is None else ~floor)
+
+    def _start_check(
+        self, due: Sequence[Any], stop: int | None, at_floor: Flag = None, is_curable: Flag = None
+    ) -> None:
+        """The last two are a scaler's. Bad gradients that it can cure are only an overflow."""
+        train, loss = self._train, self._loss
+        train.expect_masks()
+        if is_curable is None:
+            is_bad = self._flag(loss.is_known_bad or self._screen(due))
+            overflows = backs_off = self._flag(False)
+        else:
+            others = self._flag(loss.is_known_bad or self._screen(()))
+            gradients = self._flag(train.screen([], due, buffers=False))
+            is_bad, overflows = others | (gradients & ~is_curable), gradients & is_curable
+            backs_off = gradients & at_floor & ~others
+        is_bad, backs_off = self._agreed(is_bad, backs_off)
+        self._verdicts.add(is_bad, overflows, backs_off, stop)
+        self._put_back_on_device()  # Now, since the rest of the call may average them into a copy.
+
+    def _put_back_on_device(self) -> None:
+        """A buffer that has changed, and that only the host can put back, costs a wait."""
+        snapshot, flag = self._call.snapshot, self._verdicts.has_failed
+        if not (self._verdicts.protects and snapshot.buffers):
+            return
+        if left := [each for each in snapshot.buffers if not self._flags.put_back_if(flag, *each)]:
+            now, before = self._train.buffer_stamps(), self._at_start
+            if any(now.get(s.identity()) != before.get(s.identity()) for s, _ in left) and flag:
+                self._train.restore(snapshot._replace(buffers=left))
+        self._put_back_at = self._train.buffer_stamps()
+
+    def _flag(self, verdict: Any) -> Flag:
+        return self._flags.of(verdict, next(self._train.near()))
+
+    def _agreed(self, *flags: Flag) -> Sequence[Flag]:
+        if not self._ranks.are_several():
+            return flags
+        return list(map(self._flag, self._flags.on_any_rank(flags, self._ranks.group)))
+
+    def _has_progressed(self) -> bool:
+        return not self._verdicts.checks and super()._has_progressed()
