@@ -1,4 +1,4 @@
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 class Group:
@@ -10,7 +10,14 @@ class Group:
 
 class Sorter:
     def __init__(
-        self, tensor: type, parameter: type, storage: type, sizes: dict[Any, int], base: str
+        self,
+        tensor: type,
+        parameter: type,
+        storage: type,
+        sizes: dict[Any, int],
+        base: str,
+        passed_over: Container[str],
+        capsule: object,
     ) -> None: ...
     def sort(self, items: Iterable[Any], writes: bool) -> tuple[list[Group], list[Any]]: ...
 

@@ -1,6 +1,8 @@
 # Goes from ordinary host tensors to jobs with no Python in between. It declines, with None and
 # before any write, whatever is not plainly fine, and leaves that to the frontend.
 
+include "../dlpack.pxi"
+
 cdef extern from "Python.h":
     # Under the limited API, Cython's own calls would build a tuple each time.
     object call "PyObject_CallFunctionObjArgs"(object function, PyObject *argument, PyObject *end)
@@ -22,24 +24,6 @@ cdef struct Array:
     PyObject *base
     PyObject *dtype
     unsigned int flags
-
-
-# These two are laid out as version 1 of DLPack has them.
-cdef struct DLTensor:
-    char *data
-    int32_t device_type, device_id, ndim
-    uint8_t code, bits
-    uint16_t lanes
-    int64_t *shape
-    int64_t *strides
-    uint64_t byte_offset
-
-
-cdef struct Exchange:
-    uint32_t major, minor
-    void *earlier_version
-    void *owning_functions[3]
-    int (*describe)(PyObject *tensor, DLTensor *out) noexcept
 
 
 cdef struct Span:

@@ -187,10 +187,7 @@ class TorchAdapter(Adapter):
 
 
 def _exchange() -> Exchange | None:
-    capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
-    if type(capsule).__name__ != "PyCapsule":  # An older torch has none, or has an address.
-        return None
-    if isinstance(compat.base_of, Missing):
+    if (capsule := memory.exchange_capsule()) is None or isinstance(compat.base_of, Missing):
         return None
     # torch gives its placeholders, such as int4, the codes of int8 and uint8.
     types = {key: fmt for key, fmt in dlpack.TYPES.items() if fmt.name not in ("int8", "uint8")}

@@ -17,12 +17,13 @@ from ...devices.verdicts import any_of
 from . import compat, memory, operators
 
 _SIZES = {dtype: dtype.itemsize for dtype in operators.FLOATS}
+_UNBATCHED = ("cpu", "meta", *memory.OPAQUE)
 
 
 def find(tensors: Sequence[Any]) -> tuple[list[Verdict], Sequence[Any]]:
     if (native := _native()) is None:
         return [], tensors
-    groups, others = native[1].sort(tensors, False)
+    groups, others = _sorted(native[1], tensors, writes=False)
     verdicts = []
     for device, own in _by_device(groups).items():
         if (verdict := _find(device, own)) is None:
@@ -36,7 +37,7 @@ def unscale_(tensors: Sequence[Any], scale: float | Buffer) -> Verdict | None:
     """It declines whatever is not plainly fine, so that errors are worded in one place."""
     if (native := _native()) is None or isinstance(compat.base_of, Missing):
         return None
-    groups, others = native[1].sort(tensors, True)
+    groups, others = _sorted(native[1], tensors, writes=True)
     if others or len(devices := _by_device(groups)) != 1:
         return None
     (device,) = devices
@@ -56,6 +57,12 @@ def unscale_(tensors: Sequence[Any], scale: float | Buffer) -> Verdict | None:
         is_taken = not isinstance(scale, Buffer) or own.accepts_scale(scale)
         verdict = own.unscale_alike([x.tensors for x in groups], scale) if is_taken else None
     return verdict if verdict is None else any_of([verdict])
+
+
+def _sorted(sorter: Any, tensors: Sequence[Any], *, writes: bool) -> Any:
+    # Under a mode, as after torch.set_default_device, each question would go through Python.
+    with compat.without_overrides():
+        return sorter.sort(tensors, writes)
 
 
 def _find(device: str, groups: list[Any]) -> Verdict | None:
@@ -95,5 +102,6 @@ def _native() -> tuple[Any, Any] | None:
         module = importlib.import_module("nanguard_backends._batches")
     except ImportError:
         return None
+    capsule = memory.exchange_capsule()
     classes = torch.Tensor, torch.nn.Parameter, torch.UntypedStorage
-    return module, module.Sorter(*classes, _SIZES, compat.BASE)
+    return module, module.Sorter(*classes, _SIZES, compat.BASE, _UNBATCHED, capsule)

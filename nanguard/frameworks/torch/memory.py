@@ -31,6 +31,7 @@ from ...tensors.views import (
 from . import compat
 
 PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
+OPAQUE = ("xla", "lazy")
 FORMAT_OF = {
     dtype: fmt
     for name, fmt in FORMATS.items()
@@ -91,13 +92,19 @@ def dense(tensor: Any, on_cpu: bool = False) -> Buffer:
     return buffer
 
 
+def exchange_capsule() -> Any:
+    """DLPack's C interface to tensors. An older torch has none, or has an address."""
+    capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+    return capsule if type(capsule).__name__ == "PyCapsule" else None
+
+
 def stream_of(device: Any) -> int:
     return int(compat.raw_stream(device.index)) if device.type == "cuda" else 0
 
 
 def is_opaque(tensor: Any) -> bool:
     """On a device that builds a graph, as XLA does, a tensor has no address."""
-    return type(tensor) in PLAIN_CLASSES and tensor.device.type in ("xla", "lazy")
+    return type(tensor) in PLAIN_CLASSES and tensor.device.type in OPAQUE
 
 
 def _unwrap(tensor: Any) -> Any:
