@@ -132,9 +132,8 @@ class CudaBackend(Backend):
         """Why a format's kernels cannot be used on a device. They are tried on first use."""
 
         def check() -> str | None:
-            self._driver.refuse_capture(stream)
-            upload = functools.partial(self._uploaded, self._number(device))
-            wrong = selfcheck.problem(self, fmt, upload)
+            self._driver.refuse_capture(number := self._number(device), stream)
+            wrong = selfcheck.problem(self, fmt, functools.partial(self._uploaded, number))
             return wrong and f"they failed their self-check: {wrong}"
 
         problem = self._checks.problem((device, fmt), check)

@@ -48,21 +48,24 @@ class Ticket:
         return f"cuda:{self._number}"
 
     def is_done(self) -> bool:
-        state = self._state
-        return isinstance(state, bytes) or bool(state.event.done)
+        with self._driver.on(self._number):
+            return isinstance(state := self._state, bytes) or bool(state.event.done)
 
     def results(self) -> bytes:
         state = self._state  # Read once, as another thread may be here too.
         if not isinstance(state, bytes):
-            state.event.synchronize()
-            self._state = state = ctypes.string_at(state.staging.ptr, state.size)
+            with self._driver.on(self._number):  # The event is destroyed in here too.
+                state.event.synchronize()
+                self._state = state = ctypes.string_at(state.staging.ptr, state.size)
         return state
 
     def __bool__(self) -> bool:
         return any(self.results())
 
     def write_to(self, flag: Buffer) -> bool:
-        if isinstance(state := self._state, bytes) or flag.stream != self._stream:
+        is_in_order = (flag.device, flag.stream) == (self.device, self._stream)
+        is_int32 = flag.format.name == "int32" and flag.numel == 1
+        if isinstance(state := self._state, bytes) or not (is_in_order and is_int32):
             return False
         self._driver.copy_flag(self._number, state, flag)
         return True
@@ -98,21 +101,23 @@ class Driver:
         return device if device >= 0 else self.current_device()
 
     def describe(self, device: int) -> str:
-        with self._on(device):
+        with self.on(device):
             return f"sm_{self._cuda.Device(device).compute_capability}"
 
-    def refuse_capture(self, stream: int) -> None:
+    def refuse_capture(self, device: int, stream: int) -> None:
         """The default stream is never captured, and to ask about it would end another's capture."""
-        if stream > _LEGACY_STREAM and self._runtime.streamIsCapturing(stream):
-            refuse_capture()
+        if stream > _LEGACY_STREAM:
+            with self.on(device):
+                if self._runtime.streamIsCapturing(stream):
+                    refuse_capture()
 
     def submit(
         self, device: int, stream: int, plan: Plan, held: object, others: Iterable[int] = ()
     ) -> Ticket:
         """Queues a plan, and never waits. It is also ordered within the ``others`` streams."""
         runtime, words = self._runtime, plan.words
-        with self._on(device):
-            self.refuse_capture(stream)
+        with self.on(device):
+            self.refuse_capture(device, stream)
             self._release_finished()
             most_blocks = self._blocks_for(device)
             kernels = [self._kernel(launch.kernel) for launch in plan.launches]
@@ -123,23 +128,27 @@ class Driver:
             other_queues = [self._stream(other) for other in others]
             for other in other_queues:
                 queue.wait_event(other.record(self._event()))
-            runtime.memcpyAsync(
-                table.ptr, staging.ptr, words.nbytes, runtime.memcpyHostToDevice, stream
-            )
-            for kernel, (_, offset, tiles) in zip(kernels, plan.launches, strict=True):
-                arguments = np.int64(table.ptr), np.int64(offset)
-                kernel((min(tiles, most_blocks),), (THREADS,), arguments, stream=queue)
-            runtime.memcpyAsync(staging.ptr, table.ptr, size, runtime.memcpyDeviceToHost, stream)
-            done = queue.record(self._event())
+            queued = _Queued(done := self._event(), staging, table, size, held)
+            ticket = Ticket(self, device, stream, queued)
+            try:
+                upload = runtime.memcpyHostToDevice
+                runtime.memcpyAsync(table.ptr, staging.ptr, words.nbytes, upload, stream)
+                for kernel, (_, offset, tiles) in zip(kernels, plan.launches, strict=True):
+                    arguments = np.int64(table.ptr), np.int64(offset)
+                    kernel((min(tiles, most_blocks),), (THREADS,), arguments, stream=queue)
+                download = runtime.memcpyDeviceToHost
+                runtime.memcpyAsync(staging.ptr, table.ptr, size, download, stream)
+            finally:  # After an interrupt too, or a queued kernel would run the next call's plan.
+                queue.record(done)
+                self._queued.append(ticket)
             for other in other_queues:
                 other.wait_event(done)
-        ticket = Ticket(self, device, stream, _Queued(done, staging, table, size, held))
-        self._queued.append(ticket)
         return ticket
 
     def copy_flag(self, device: int, queued: _Queued, flag: Buffer) -> None:
         runtime, stream = self._runtime, flag.stream
-        with self._on(device):
+        with self.on(device):
+            self.refuse_capture(device, stream)
             kind = runtime.memcpyDeviceToDevice
             runtime.memcpyAsync(flag.address, queued.table.ptr, flag.format.size, kind, stream)
             done = self._stream(stream).record(self._event())
@@ -156,7 +165,7 @@ class Driver:
         self._copy(device, buffer.stream, buffer.bounds()[0], copy.ctypes.data, copy.nbytes)
 
     def empty(self, device: int, stream: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
-        with self._on(device):
+        with self.on(device):
             # Not `with stream`, which on leaving forgets a stream that the user set by `use()`.
             before = self._cuda.get_current_stream()
             self._stream(stream).use()
@@ -169,10 +178,11 @@ class Driver:
         return int(self._cuda.get_current_stream().ptr)
 
     @contextlib.contextmanager
-    def _on(self, device: int) -> Iterator[None]:
+    def on(self, device: int) -> Iterator[None]:
         """Not CuPy's ``with Device``, which on leaving makes a context on the GPU that was current.
 
         In a program that never set one, that is GPU 0 in every rank, at half a gigabyte each.
+        Almost any call to CUDA's runtime may do the same, so every one is made in here.
         """
         if device == self.current_device():
             yield
@@ -186,8 +196,8 @@ class Driver:
 
     def _copy(self, device: int, stream: int, to: int, start: int, size: int) -> None:
         if size:
-            with self._on(device):
-                self.refuse_capture(stream)
+            with self.on(device):
+                self.refuse_capture(device, stream)
                 self._runtime.memcpyAsync(to, start, size, self._runtime.memcpyDefault, stream)
                 self._runtime.streamSynchronize(stream)
 
@@ -210,12 +220,11 @@ class Driver:
         return self._cuda.Stream.from_external(_External(pointer))
 
     def _release_finished(self) -> None:
-        with contextlib.suppress(IndexError):  # Another thread may empty the queue first.
-            for _ in range(len(self._queued)):
-                if (ticket := self._queued.popleft()).is_done():
-                    ticket.results()
-                else:
-                    self._queued.append(ticket)
+        """Oldest first, so that a host that is far ahead does not ask about each at each call."""
+        with contextlib.suppress(IndexError, ValueError):  # Another thread may be here too.
+            while (ticket := self._queued[0]).is_done():
+                ticket.results()
+                self._queued.remove(ticket)
 
 
 @functools.cache

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import time
+
 from collections.abc import Callable, Hashable
+from time import monotonic
 from typing import NamedTuple
 
 from ..base.errors import BackendError
@@ -30,7 +31,7 @@ class SelfChecks:
         if key in self._answers:
             return self._answers[key]
         last = self._failures.get(key)
-        if last is not None and time.monotonic() < last.retry_at:
+        if last is not None and monotonic() < last.retry_at:
             return last.problem
         try:
             answer = self._answers[key] = check()
@@ -39,5 +40,5 @@ class SelfChecks:
         except Exception as error:
             pause = 0.0 if last is None else min(2 * last.pause or 1.0, _LONGEST_PAUSE)
             answer = f"{type(error).__name__}: {error}".removesuffix(": ")
-            self._failures[key] = _Failure(answer, pause, time.monotonic() + pause)
+            self._failures[key] = _Failure(answer, pause, monotonic() + pause)
         return answer

@@ -1,13 +1,16 @@
 """Stands where CuPy would, and runs the real CUDA source on the CPU.
 
 Work is only queued, and runs when something waits for it, so a missing wait gives a wrong answer.
-Each call has the signature of CuPy's own.
+Each call has the signature of CuPy's own. As CUDA's runtime may, each makes a context on the
+current device; and as CuPy's pools do, these hand out memory again as soon as it is dropped.
 """
 
 import collections
 import contextlib
 import ctypes
+import dataclasses
 import re
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -26,8 +29,16 @@ class HostGpu:
             self.queues[key].popleft()()
 
     def enqueue(self, stream, work):
-        self.contexts.add(self.device)
+        assert stream not in self.capturing, "this would be recorded in the user's graph"
+        self.make_context()
         self.queues[self.device, stream].append(work)
+
+    def make_context(self):
+        self.contexts.add(self.device)
+
+    def is_capturing(self, stream):
+        self.make_context()
+        return stream in self.capturing
 
     def array(self, values, device=0, stream=0):
         array = Array(self, np.array(values, order="C"), device, stream)
@@ -44,13 +55,13 @@ class HostGpu:
             memcpyDeviceToHost=2,
             memcpyDeviceToDevice=3,
             memcpyDefault=4,
-            streamIsCapturing=self.capturing.__contains__,
+            streamIsCapturing=self.is_capturing,
         )
         cuda = SimpleNamespace(
             runtime=runtime,
             is_available=lambda: True,
-            MemoryPool=Pool,
-            PinnedMemoryPool=Pool,
+            MemoryPool=lambda: Pool(self),
+            PinnedMemoryPool=lambda: Pool(self),
             Device=lambda device: Device(self, device),
             Event=lambda block=False, disable_timing=False: Event(self),
             Stream=SimpleNamespace(
@@ -96,6 +107,7 @@ class HostGpu:
 
     def synchronize(self, stream):
         self.waits += 1
+        self.make_context()
         self.drain((self.device, stream))
 
     def raw_kernel(self, code, name, options=()):
@@ -138,8 +150,8 @@ class Stream:
         self.gpu.stream = self.ptr
 
     def record(self, event):
-        event.key = self.gpu.device, self.ptr
-        self.gpu.enqueue(self.ptr, lambda: setattr(event, "done", True))
+        event.key, reached = (self.gpu.device, self.ptr), event.reached
+        self.gpu.enqueue(self.ptr, lambda: reached.append(True))
         return event
 
     def wait_event(self, event):
@@ -148,10 +160,19 @@ class Stream:
 
 class Event:
     def __init__(self, gpu):
-        self.gpu, self.done = gpu, False
+        self.gpu, self.reached = gpu, []
+        gpu.make_context()
+
+    def __del__(self):
+        self.gpu.make_context()
+
+    @property
+    def done(self):
+        self.gpu.make_context()
+        return bool(self.reached)
 
     def reach(self):
-        self.gpu.drain(self.key, lambda: self.done)
+        self.gpu.drain(self.key, lambda: self.reached)
 
     def synchronize(self):
         self.gpu.waits += not self.done
@@ -159,9 +180,20 @@ class Event:
 
 
 class Pool:
+    def __init__(self, gpu):
+        self.gpu, self.free = gpu, collections.defaultdict(list)
+
     def malloc(self, size):
-        memory = np.full(size, 0xA5, np.uint8)
-        return SimpleNamespace(ptr=memory.ctypes.data, memory=memory)
+        self.gpu.make_context()
+        free = self.free[size]
+        memory = free.pop() if free else np.full(size, 0xA5, np.uint8)
+        weakref.finalize(pointer := Pointer(memory.ctypes.data), free.append, memory)
+        return pointer
+
+
+@dataclasses.dataclass(eq=False)
+class Pointer:
+    ptr: int
 
 
 class Array:
