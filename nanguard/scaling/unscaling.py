@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
+from ..base.compiler import never_compiled
 from ..base.errors import UnreadableError, quoted
 from ..checks import all_finite
 from ..devices import dispatch
@@ -23,6 +24,7 @@ _INTERRUPTED = (
 )
 
 
+@never_compiled
 def unscale_(x: Any, scale: Any) -> Verdict:
     """Multiply ``x`` by ``1 / scale`` in place. Return whether any result is NaN or Inf.
 
@@ -50,6 +52,7 @@ def unscale_(x: Any, scale: Any) -> Verdict:
     return batch.run(distinct(batch.jobs, reads_matter=False))[1]
 
 
+@never_compiled
 def unscale(x: Any, scale: Any, *, dtype: Any = None, out: Any = None) -> tuple[Any, Verdict]:
     """Return ``x`` times ``1 / scale``, and whether any result is NaN or Inf.
 

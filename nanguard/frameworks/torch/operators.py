@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ...base.compiler import never_compiled
 from ...base.errors import refuse_capture, warn
 from ...devices.protocol import PROTOCOL, Backend, Buffer, Tally, Verdict
 from ...devices.self_checks import SelfChecks
@@ -20,7 +21,7 @@ from ...devices.verdicts import any_of
 from . import arithmetic, compat, memory
 
 FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
-_SAMPLE = 5000  # Elements: more than one pass of a vector loop or of a block of threads.
+_SAMPLE = 70_000  # Elements. A foreach operator joins the answers of chunks of 65,536.
 
 
 class Peaks:
@@ -29,6 +30,7 @@ class Peaks:
     def __init__(self, parts: list[Any]) -> None:
         self.values = parts[0] if len(parts) == 1 else torch.cat(parts)
 
+    @never_compiled
     def __bool__(self) -> bool:
         with unseen():
             return not all(map(math.isfinite, self.values.tolist()))
