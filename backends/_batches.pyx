@@ -26,6 +26,9 @@ cdef struct Span:
     int64_t address, count
 
 
+include "cuda/dense_jobs.pxi"
+
+
 cdef class Group:
     """The tensors of one device and dtype."""
 
@@ -64,13 +67,13 @@ cdef class Sorter:
     """
 
     cdef object tensor, parameter, base, passed_over
-    cdef object data_ptr, numel, is_contiguous, storage, capacity, offset, is_neg
+    cdef object data_ptr, numel, is_contiguous, storage, capacity, offset
     cdef dict sizes
     cdef const Exchange *exchange
 
     def __cinit__(self, tensor, parameter, storage, dict sizes, base, passed_over, capsule):
         self.tensor, self.parameter, self.sizes, self.base = tensor, parameter, sizes, base
-        self.data_ptr, self.numel, self.is_neg = tensor.data_ptr, tensor.numel, tensor.is_neg
+        self.data_ptr, self.numel = tensor.data_ptr, tensor.numel
         self.is_contiguous, self.offset = tensor.is_contiguous, tensor.storage_offset
         self.storage, self.capacity = tensor.untyped_storage, storage.nbytes
         self.passed_over = passed_over
@@ -102,9 +105,7 @@ cdef class Sorter:
         if type(item) is not self.tensor or item.requires_grad:
             return False
         base = getattr(item, self.base)
-        if base is not None and type(base) is not self.tensor:
-            return False
-        return not call(self.is_neg, <PyObject *>item, NULL)
+        return base is None or type(base) is self.tensor
 
     cdef int take(self, tensor, list groups) except -1:
         """It does if the elements fill one stretch of the tensor's storage."""

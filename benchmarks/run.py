@@ -16,6 +16,7 @@ _SECTIONS = (
     "sweep",
     "throughput",
     "latency",
+    "host",
     "busy",
     "memory",
     "tracing",

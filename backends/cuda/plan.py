@@ -22,6 +22,7 @@ TILE_BYTES = THREADS * 4 * 16
 SCALE_TYPES = ("number", "float16", "bfloat16", "float32", "float64", "int32", "int64")
 
 _PLANS_KEPT = 32  # A step has a few lists: gradients, weights, and those of each optimizer.
+_SPAN_BYTES = 16
 _TALLY_WORDS = 9
 _TALLY = struct.Struct("=7Q2d")
 _ALL_BITS, _SIGN = 2**64 - 1, 2**63
@@ -89,22 +90,19 @@ def of_batches(batches: tuple[Batch, ...], scale: tuple[int, int] | None) -> Pla
     A plan is kept under the very addresses and sizes that it holds. So it is only ever given out
     for tensors that lie there now, and it keeps none alive.
     """
-    parts, launches, offset = [np.zeros(1, np.int64)], [], 1
+    from .._batches import dense_jobs  # Without a compiler there is none, and so are no batches.
+
+    table, launches = bytearray(8), []
     for fmt, spans in batches:
-        start, numel = np.frombuffer(spans, np.int64).reshape(-1, 2).T
-        lead = start % 16 // fmt.size
-        tiles = -(-(numel + lead) * fmt.size // TILE_BYTES)
-        end, count = tiles.cumsum(), len(start)
-        axes, jobs = np.zeros((count, 4), np.int64), np.zeros((count, 10), np.int64)
-        axes[:, 0], axes[:, 1:3] = numel, fmt.size
-        jobs.T[:6] = start, start, numel, lead, end - tiles, end
-        jobs[:, 8], jobs[:, 9] = 1, np.arange(offset, offset + axes.size, 4)
-        header = _header(fmt, count, int(end[-1]), (0, 0, 0), scale or (0, 0))
+        offset = len(table) // 8
+        axis = 0, fmt.size, fmt.size, 0  # All can share it: a first axis's extent is never read.
+        jobs, tiles = dense_jobs(spans, fmt.size, TILE_BYTES, offset)
+        header = _header(fmt, len(spans) // _SPAN_BYTES, tiles, (0, 0, 0), scale or (0, 0))
         kernel = f"unscale_{fmt.name}" if scale else f"find_{fmt.size}"
-        launches.append(Launch(kernel, offset + axes.size, int(end[-1])))
-        parts += axes.ravel(), np.array(header, np.int64), jobs.ravel()
-        offset += axes.size + len(header) + jobs.size
-    return Plan(np.concatenate(parts), 1, launches)
+        launches.append(Launch(kernel, offset + len(axis), tiles))
+        table += struct.pack(f"{len(axis) + len(header)}q", *axis, *header)
+        table += jobs
+    return Plan(np.frombuffer(table, np.int64), 1, launches)
 
 
 def tallies(buffers: Sequence[Buffer], results: bytes) -> list[Tally]:

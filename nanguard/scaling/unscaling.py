@@ -34,10 +34,12 @@ def unscale_(x: Any, scale: Any) -> Verdict:
     """
     found: Verdict | None
     try:
-        if (found := fast_path.unscale_(x, scale)) is not None:
-            return found
+        for shortcut in fast_path.unscale_, fast_path.unscale_on_device:
+            if (found := shortcut(x, scale)) is not None:
+                return found
         batch = _Batch(read_scale(scale))
-        if (found := fast_path.unscale_on_device(x, batch.scale)) is not None:
+        is_converted = batch.scale is not scale
+        if is_converted and (found := fast_path.unscale_on_device(x, batch.scale)) is not None:
             return found
         require_declared(leaves := list(nest.walk(x, gradients=True)))
         for shortcut in fast_path.unscale_, fast_path.unscale_on_device:

@@ -211,6 +211,33 @@ def test_a_scale_on_the_device_is_read_anew_at_each_call(device):
     assert contents(x) == [{1}]
 
 
+@pytest.mark.parametrize(
+    ("wrong", "error"),
+    [
+        (lambda device: -1, ValueError),
+        (lambda device: NAN, ValueError),
+        (lambda device: 1e-300, ValueError),
+        (lambda device: "2", TypeError),
+        (lambda device: full(device, 2), ValueError),
+        (lambda device: torch.empty((), device="meta"), UnreadableError),
+    ],
+)
+def test_nothing_is_unscaled_by_a_scale_that_cannot_be_used(device, wrong, error):
+    x = full(device, 3)
+    with pytest.raises(error, match="scale"):
+        ng.unscale_([x], wrong(device))
+    for scale in 2, np.float32(2), torch.tensor(2.0):
+        assert not ng.unscale_([x], scale)
+    assert contents(x) == [{1}]
+
+
+def test_negated_views_keep_their_sign(device):
+    x, scale = full(device, 3), torch._neg_view(full(device, value=-2.0))
+    assert not ng.unscale_([full(device, 1), torch._neg_view(x)], 2.0)
+    assert not ng.unscale_([x], scale)
+    assert contents(x) == [{2}]
+
+
 def test_a_scale_inside_the_list_is_read_before_it_is_overwritten(device):
     tensors = [full(device, 3, value=2.0), full(device, 50_000)]
     assert not ng.unscale_(tensors, tensors[0][1])

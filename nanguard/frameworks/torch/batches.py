@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 from collections import defaultdict
@@ -10,6 +11,7 @@ from typing import Any, cast
 
 import torch
 
+from ...base.errors import UnreadableError
 from ...base.private import Missing
 from ...devices import registry
 from ...devices.protocol import Batch, Buffer, TakesBatches, Verdict, defines
@@ -33,9 +35,11 @@ def find(tensors: Sequence[Any]) -> tuple[list[Verdict], Sequence[Any]]:
     return verdicts, others
 
 
-def unscale_(tensors: Sequence[Any], scale: float | Buffer) -> Verdict | None:
+def unscale_(tensors: Sequence[Any], given: Any) -> Verdict | None:
     """It declines whatever is not plainly fine, so that errors are worded in one place."""
     if (native := _native()) is None or isinstance(compat.base_of, Missing):
+        return None
+    if (scale := _plain_scale(given)) is None:
         return None
     groups, others = _sorted(native[1], tensors, writes=True)
     if others or len(devices := _by_device(groups)) != 1:
@@ -45,7 +49,7 @@ def unscale_(tensors: Sequence[Any], scale: float | Buffer) -> Verdict | None:
         is_usable = scale.device == device and isinstance(scale.owner, torch.Tensor)
         if not (is_usable and native[0].are_apart(groups, scale.address, scale.format.size)):
             return None
-    elif not (1e-30 < scale < 1e30 and native[0].are_apart(groups, 0, 0)):  # Well inside float32.
+    elif not native[0].are_apart(groups, 0, 0):
         return None
     for group in groups:  # First, so that no interrupt can come between this and the write.
         torch.autograd.graph.increment_version(group.tensors)
@@ -54,9 +58,22 @@ def unscale_(tensors: Sequence[Any], scale: float | Buffer) -> Verdict | None:
         if hasattr(backend, "unscale_batches"):
             verdict = backend.unscale_batches(*_described(device, groups), scale)
     elif (own := _operators(device, groups)) is not None:
-        is_taken = not isinstance(scale, Buffer) or own.accepts_scale(scale)
-        verdict = own.unscale_alike([x.tensors for x in groups], scale) if is_taken else None
+        alike = [group.tensors for group in groups]
+        # Kernels scale memory as it lies, whatever its sign. Foreach operators refuse such a view.
+        is_negated = any(any(map(torch.Tensor.is_neg, each)) for each in alike)
+        if not is_negated and (not isinstance(scale, Buffer) or own.accepts_scale(scale)):
+            verdict = own.unscale_alike(alike, scale)
     return verdict if verdict is None else any_of([verdict])
+
+
+def _plain_scale(scale: Any) -> float | Buffer | None:
+    """It may be as the caller gave it, since reading a tensor in the usual way takes long."""
+    if type(scale) in (float, int):
+        return float(scale) if 1e-30 < scale < 1e30 else None  # Well inside float32.
+    if type(scale) is torch.Tensor and scale.dtype in _SIZES and not scale.is_cpu:
+        with contextlib.suppress(UnreadableError):
+            return memory.dense(scale) if scale.numel() == 1 and not scale.is_neg() else None
+    return scale if isinstance(scale, Buffer) else None
 
 
 def _sorted(sorter: Any, tensors: Sequence[Any], *, writes: bool) -> Any:
