@@ -32,7 +32,6 @@ def never_compiled(function: F) -> F:
 
     # torch passes over a frame in which it sees no array, as when the argument is an optimizer,
     # and compiles the frames below it. It would then pass over this one for good.
-    @functools.wraps(function)
     def wrapper(*args: Any, _array: object = _ARRAY, **kwargs: Any) -> Any:
         compiler = sys.modules.get("torch.compiler")
         if compiler is not None and compiler.is_dynamo_compiling():
@@ -41,4 +40,4 @@ def never_compiled(function: F) -> F:
 
     # torch counts recompilations by code object, and complains after eight.
     wrapper.__code__ = wrapper.__code__.replace(co_name=function.__name__)
-    return breaks_graph(cast(F, wrapper))
+    return breaks_graph(cast(F, functools.update_wrapper(wrapper, function)))

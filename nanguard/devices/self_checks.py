@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-
 from collections.abc import Callable, Hashable
 from time import monotonic
 from typing import NamedTuple

@@ -10,6 +10,7 @@ import accelerate
 import lightning
 import pytest
 import torch
+from torch.utils import backend_registration
 from torchmetrics import MeanMetric
 
 import nanguard as ng
@@ -62,6 +63,26 @@ def test_with_each_name_taken_away(framework):
         for op, text in each["findings"]:
             assert op == "sqrt" or version in " ".join(text.split()), each
     assert any(each["messages"] for each in tries)
+
+
+def test_a_device_with_no_backend_with_each_of_its_names_taken_away():
+    if not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"):
+        pytest.skip("this torch cannot simulate a device")
+    is_missed = {
+        "torch:Tensor._base.__get__": True,
+        "torch:_foreach_norm": False,
+        "torch:_foreach_mul_": False,
+        "torch:_C._DisableTorchDispatch": True,
+        "torch:_C.DisableTorchFunction": False,
+        "torch:_C._DisableFuncTorch": False,
+    }
+    script = Path(__file__).with_name("without_each.py")
+    result = run(script, "torch", *is_missed, OMP_NUM_THREADS="1")
+    tries = [json.loads(line) for line in result.stdout.splitlines()]
+    assert {each["name"]: each["error"] for each in tries if "error" in each} == {}
+    assert {each["name"]: bool(each["messages"]) for each in tries} == is_missed, result.stderr
+    for message in (message for each in tries for message in each["messages"]):
+        assert f"torch {torch.__version__} has no " in message
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,8 @@
 
 It prints a line of JSON for each. A name is hidden and not deleted, because the framework needs
 it too. Each try is a fork, so that the frameworks are imported only once.
+
+Given names after the framework's, it tries those alone, on torch's simulated device.
 """
 
 import importlib
@@ -10,13 +12,17 @@ import os
 import sys
 import traceback
 import warnings
+from pathlib import Path
 
 import numpy as np
 import torch
 import torch._dynamo
 
-FRAMEWORK = sys.argv[1]
+FRAMEWORK, *ON_DEVICE = sys.argv[1:]
 importlib.import_module(FRAMEWORK)
+if ON_DEVICE:
+    sys.path.append(str(Path(__file__).parents[1]))
+    from support import simulated_device
 
 
 def with_torch(ng):
@@ -50,6 +56,20 @@ def with_torch(ng):
     assert not ng.unscale_(gradient := torch.ones(2), 2.0)
     assert gradient.tolist() == [0.5, 0.5]
     return [train("plain"), train("scaled"), ng.explain(lambda: (-torch.ones(2)).sqrt() + 1)]
+
+
+def with_device(ng):
+    tensors = [torch.full((1000,), 8.0).to("sim", dtype) for dtype in (torch.float32, torch.half)]
+    assert not ng.unscale_(tensors, 2.0)  # The operators check themselves, which reads more.
+    with simulated_device.measuring() as traffic:
+        assert ng.all_finite(tensors)
+        tensors[0][-1:].fill_(torch.nan)
+        assert not ng.all_finite(tensors)
+        assert ng.unscale_(tensors, torch.tensor(2.0).to("sim"))
+        assert ng.stats(tensors[0]).first_bad == (999,)
+    assert traffic.bytes < 1000
+    assert [each[0].item() for each in tensors] == [2, 2]
+    return []
 
 
 def with_jax(ng):
@@ -103,8 +123,9 @@ def try_without(hidden):
     import nanguard as ng
 
     other = with_numpy if FRAMEWORK == "torch" else with_torch
+    use = with_device if ON_DEVICE else globals()[f"with_{FRAMEWORK}"]
     with warnings.catch_warnings(record=True, action="always") as heard:
-        findings, others = globals()[f"with_{FRAMEWORK}"](ng), other(ng)
+        findings, others = use(ng), other(ng)
     return {
         "messages": [str(w.message) for w in heard if str(w.message).startswith("nanguard")],
         "findings": [[getattr(each, "op", None), str(each)] for each in findings],
@@ -134,4 +155,6 @@ def listed():
 
 
 for name in in_a_fork(listed):
+    if ON_DEVICE and name not in ON_DEVICE:
+        continue
     print(json.dumps({"name": name, **in_a_fork(lambda name=name: try_without(name))}), flush=True)

@@ -1,13 +1,17 @@
 """Needs a GPU. scripts/gpu_check.sh runs these; anywhere else they are skipped."""
 
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
 import nanguard as ng
 from nanguard import testing
+from nanguard.base.errors import BackendError
 from nanguard.devices import registry
+from nanguard.devices.verdicts import parts_of
 from support import NAN, assert_same_values, unscaled, values
 
 if registry.backend_for("cuda") is None and os.environ.get("DEVICE") != "cuda":
@@ -16,6 +20,8 @@ if registry.backend_for("cuda") is None and os.environ.get("DEVICE") != "cuda":
 import cupy
 import jax
 import torch
+
+from nanguard.frameworks.torch import memory
 
 # The warning about a host copy is an error, so that these cannot pass on the fallback.
 pytestmark = pytest.mark.filterwarnings("error:nanguard")
@@ -82,6 +88,42 @@ def test_unscale_does_not_wait():
     assert not torch.cuda.current_stream().query()
     assert not found
     assert tensor[0].item() == 2
+
+
+@pytest.mark.parametrize(("value", "expected"), [(1.0, 0), (NAN, 1)])
+def test_a_verdict_is_written_on_the_device_with_no_wait(value, expected):
+    tensor = torch.full((1000,), value, device="cuda")
+    flag = torch.full((), 9, dtype=torch.int32, device="cuda")
+    assert ng.unscale_(tensor, 2.0) == bool(expected)
+    torch.cuda._sleep(CYCLES)
+    (ticket,) = parts_of(ng.unscale_(tensor, 2.0))
+    assert ticket.write_to(memory.dense(flag))
+    assert not torch.cuda.current_stream().query()
+    assert flag.item() == expected
+
+
+def test_a_graph_capture_is_refused_and_goes_on():
+    tensor = torch.full((1000,), 8.0, device="cuda")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        tensor.mul_(3)
+        for call in ng.all_finite, ng.stats, lambda x: ng.unscale_(x, 2.0):
+            with pytest.raises(BackendError, match="CUDA graph"):
+                call(tensor)
+    graph.replay()
+    assert not ng.unscale_(tensor, 2.0)
+    assert tensor[0].item() == 12
+
+
+def test_no_context_is_made_on_another_gpu():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("this needs two GPUs")
+    program = """
+import torch, nanguard as ng
+x = torch.ones(1000, device="cuda:1")
+assert ng.all_finite(x) and not ng.unscale_(x, 2.0) and ng.stats(x).max == 0.5
+assert [torch._C._cuda_hasPrimaryContext(number) for number in (0, 1)] == [False, True]
+"""
+    subprocess.run([sys.executable, "-W", "error:nanguard", "-c", program], check=True)
 
 
 def test_a_nest_on_the_cpu_and_every_gpu():
