@@ -1,4 +1,4 @@
-"""1 GiB on the GPU, against a device-to-device copy and against torch."""
+"""On a GPU: 1 GiB against a device-to-device copy and against torch, and a guarded step."""
 
 from __future__ import annotations
 
@@ -8,10 +8,17 @@ from typing import Any
 
 import torch
 from harness import gpt2_shapes, print_table, take_turns, verdict
+from training import GPT2_SMALL, Run
 
 import nanguard as ng
 
 _BYTES = 1 << 30
+_OF_A_COPY = 0.9
+_STEPS_IN_A_ROW = 5
+_GUARDS: dict[str, tuple[dict[str, Any], float]] = {
+    "Guard": ({}, 0.02),
+    "Guard(sync=False)": ({"sync": False}, 0.01),
+}
 
 
 def run() -> None:
@@ -19,13 +26,16 @@ def run() -> None:
     rows = [row for dtype in ("float32", "float16", "bfloat16") for row in _one_tensor(dtype)]
     headers = "dtype", "call", "ms", "against", "ms", "ratio", "target", ""
     print_table(f"On {torch.cuda.get_device_name()}", headers, [*rows, _gradients()])
+    headers_of_steps = "guard", "step, ms", "unguarded, ms", "cost", "target", ""
+    title = f"A GPT-2 step in bfloat16 autocast, with fused AdamW: {GPT2_SMALL}"
+    print_table(title, headers_of_steps, _guards())
 
 
-def _timed(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
+def _timed(calls: dict[str, Callable[[], object]], rounds: int = 41) -> dict[str, float]:
     def finished(call: Callable[[], object]) -> Callable[[], object]:
         return lambda: (call(), torch.cuda.synchronize())
 
-    return take_turns({name: finished(call) for name, call in calls.items()}, rounds=41)
+    return take_turns({name: finished(call) for name, call in calls.items()}, rounds, budget=15)
 
 
 def _row(
@@ -51,9 +61,9 @@ def _one_tensor(name: str) -> list[tuple[str, ...]]:
     )
     # Ratios to the copy are of bandwidth. It moves each byte twice, and a check moves it once.
     return [
-        _row(name, seconds, "all_finite", "copy", 0.85, share=0.5),
-        _row(name, seconds, "stats", "copy", 0.85, share=0.5),
-        _row(name, seconds, "unscale_", "copy", 0.85),
+        _row(name, seconds, "all_finite", "copy", _OF_A_COPY, share=0.5),
+        _row(name, seconds, "stats", "copy", _OF_A_COPY, share=0.5),
+        _row(name, seconds, "unscale_", "copy", _OF_A_COPY),
         _row(name, seconds, "all_finite", "torch.isfinite(t).all()", 4),
     ]
 
@@ -67,3 +77,35 @@ def _gradients() -> tuple[str, ...]:
         {ours: lambda: ng.unscale_(gradients, 2.0), theirs: lambda: fused(gradients, found, two)}
     )
     return _row("float32", seconds, ours, theirs, 1)
+
+
+def _guards() -> list[tuple[str, ...]]:
+    """Several steps in a row, since a wait after each would hide what a guard's own waits cost."""
+    calls = {"unguarded": _steps(None), **{name: _steps(own) for name, (own, _) in _GUARDS.items()}}
+    seconds = _timed(calls, rounds=21)
+    rows: list[tuple[str, ...]] = []
+    for name, (_, target) in _GUARDS.items():
+        cost = seconds[name] / seconds["unguarded"] - 1
+        times = (f"{1e3 * seconds[each] / _STEPS_IN_A_ROW:.2f}" for each in (name, "unguarded"))
+        rows.append((name, *times, f"{cost:.2%}", f"≤ {target:.0%}", verdict(cost <= target)))
+    return rows
+
+
+def _steps(options: dict[str, Any] | None) -> Callable[[], object]:
+    own = Run(GPT2_SMALL, "cuda", fused=True)
+
+    def step(tokens: Any) -> Any:
+        own.optimizer.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = own.model(tokens, labels=tokens).loss
+        loss.backward()
+        own.optimizer.step()
+        return loss
+
+    call = step if options is None else ng.Guard(own.model, own.optimizer, **options)(step)
+
+    def steps() -> None:
+        for _ in range(_STEPS_IN_A_ROW):
+            call(own.tokens)
+
+    return steps

@@ -13,6 +13,7 @@ import numpy as np
 SHIPPED = [
     "nanguard/py.typed",
     "nanguard_backends/py.typed",
+    "nanguard_backends/_batches.abi3.so",
     "nanguard_backends/cpu/_native.abi3.so",
     "nanguard_backends/cuda/src/find.cu",
     "licenses/LICENSE",

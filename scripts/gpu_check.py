@@ -23,7 +23,7 @@ from importlib import metadata
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-BUILD_SECONDS, SIDE_BY_SIDE_SECONDS, BENCHMARK_SECONDS = 150, 300, 90
+BUILD_SECONDS, SIDE_BY_SIDE_SECONDS, BENCHMARK_SECONDS = 120, 300, 140
 TEST_SECONDS = 120
 LINE_WIDTH, DETAIL_CHARACTERS = 200, 1100
 # It may begin in the middle of a line of pytest's.
@@ -67,7 +67,8 @@ def _sanitized(tool: str, cases: str) -> Step:
 
 
 _KERNEL_TESTS = "tests/gpu/test_on_gpu.py"
-_TORCH_TESTS = ["tests/gpu", "--ignore", _KERNEL_TESTS, "--ignore", "tests/gpu/test_script.py"]
+_RUN_ONCE = [_KERNEL_TESTS, "tests/gpu/test_script.py"]
+_ALL_OTHERS = ["tests/gpu", *(f"--ignore={file}" for file in _RUN_ONCE)]
 BUILD = Step(
     "build", BUILD_SECONDS, [sys.executable, "setup.py", "build", "--build-lib", "../site"]
 )
@@ -76,15 +77,13 @@ SIDE_BY_SIDE = [
         "kernels",
         SIDE_BY_SIDE_SECONDS,
         [sys.executable, "-m", "nanguard", "backends"],
-        [_KERNEL_TESTS],
+        _RUN_ONCE,
     ),
-    Step(
-        "with-cupy", SIDE_BY_SIDE_SECONDS, tests=_TORCH_TESTS, environment={"WITHOUT_BACKEND": ""}
-    ),
+    Step("with-cupy", SIDE_BY_SIDE_SECONDS, tests=_ALL_OTHERS),
     Step(
         "without-cupy",
         SIDE_BY_SIDE_SECONDS,
-        tests=_TORCH_TESTS,
+        tests=_ALL_OTHERS,
         environment={"WITHOUT_BACKEND": "1"},
     ),
     _sanitized("memcheck", "views or first_and_last"),
@@ -107,6 +106,7 @@ class Runner:
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
             "COLUMNS": str(LINE_WIDTH),
             "DEVICE": "cuda",
+            "WITHOUT_BACKEND": "",
             "JAX_PLATFORMS": "cuda",
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         }
@@ -181,6 +181,8 @@ def _result(
 ) -> Result:
     counts = Counter(outcome for outcome, _ in tests.values())
     notes = [f"{count} {outcome}" for outcome, count in sorted(counts.items())]
+    if missed := log.read_text(errors="replace").count("| MISSED"):
+        notes.append(f"targets missed: {missed}")
     wrong = list(dict.fromkeys(filter(None, problems)))
     if step.tests and not (wrong or counts["passed"] or counts["failed"]):
         wrong.append("no test ran")
@@ -222,7 +224,7 @@ def copy_sources(work: Path) -> None:
     built = shutil.ignore_patterns("__pycache__", "*.so")
     for folder, names in {
         "source": ["nanguard", "backends", "setup.py"],
-        "run": ["tests", "benchmarks", "pyproject.toml"],
+        "run": ["tests", "benchmarks", "scripts", "pyproject.toml"],
         "site": ["scripts/gpu_journal.py"],
     }.items():
         (work / folder).mkdir()

@@ -1,4 +1,4 @@
-"""Runs Python, with these arguments, so that it can load an extension built with sanitizers."""
+"""Runs Python, with these arguments, so that it can load extensions built with sanitizers."""
 
 import importlib.metadata
 import os
@@ -8,8 +8,9 @@ import sys
 
 def main() -> None:
     files = importlib.metadata.files("nanguard") or ()
-    code = b"".join(file.read_binary() for file in files if file.suffix == ".so")
-    if b"__asan_report_load" not in code or b"__ubsan_handle_add_overflow_abort" not in code:
+    modules = [file.read_binary() for file in files if file.suffix == ".so"]
+    marks = b"__asan_report_load", b"__ubsan_handle_add_overflow_abort"
+    if not modules or not all(mark in code for code in modules for mark in marks):
         sys.exit("nanguard was built without the sanitizers, so nothing would be checked")
 
     # AddressSanitizer must be the first library loaded. It then needs the C++ library at once,

@@ -22,7 +22,7 @@ def run(tmp_path):
 
     def run(source, seconds=60, **options):
         (tmp_path / "run/test_it.py").write_text(textwrap.dedent(source))
-        step = check.Step("step", seconds, tests=["test_it.py"], **options)
+        step = check.Step("step", seconds, **{"tests": ["test_it.py"], **options})
         return check.Runner(tmp_path, tmp_path).run(step)
 
     return run
@@ -85,6 +85,31 @@ def test_a_sanitizers_error_fails_tests_that_pass(run):
     result = run("def test_it(): pass", launcher=launcher, environment={"SAYS": says})
     assert not result.passed
     assert result.text.splitlines()[1:] == ["    Invalid __global__ read of size 4"]
+
+
+def test_every_file_is_run_on_the_gpu_and_new_ones_on_both_routes(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("WITHOUT_BACKEND", "1")
+    (folder := tmp_path / "run/tests/gpu").mkdir(parents=True)
+    names = [path.name for path in Path(__file__).parent.glob("test_*.py")]
+    for name in *names, "test_new.py":
+        (folder / name).write_text(
+            "from os import environ as e\n"
+            f"def test_it(): print('ran {name}', e['DEVICE'], e['WITHOUT_BACKEND'] == '1')"
+        )
+    logs = ""
+    for step in check.SIDE_BY_SIDE:
+        if not step.launcher:
+            assert run("", tests=step.tests, environment=step.environment).passed
+            logs += (tmp_path / "step.log").read_text()
+    assert [name for name in names if f"ran {name} cuda False" not in logs] == []
+    assert [logs.count(f"ran test_new.py cuda {hidden}") for hidden in (False, True)] == [1, 1]
+
+
+def test_a_missed_target_is_shown_and_fails_nothing(run):
+    table = "print('| a | MISSED |'); print('| b | met    |')"
+    result = run(table, tests=(), command=[sys.executable, "test_it.py"])
+    assert result.passed
+    assert result.text.endswith("targets missed: 1")
 
 
 def test_the_limits_add_up_to_under_ten_minutes():
