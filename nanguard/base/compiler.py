@@ -15,7 +15,7 @@ _REASON = (
     "nanguard reads the values of tensors, which a compiled graph does not have yet. Call it "
     "outside the compiled function, or leave out fullgraph=True"
 )
-_ARRAY = np.empty(0)
+_ARRAYS = (np.empty(0),)  # In a tuple, or torch would compile the decorator that names it too.
 
 
 def breaks_graph(function: F) -> F:
@@ -32,7 +32,7 @@ def never_compiled(function: F) -> F:
 
     # torch passes over a frame in which it sees no array, as when the argument is an optimizer,
     # and compiles the frames below it. It would then pass over this one for good.
-    def wrapper(*args: Any, _array: object = _ARRAY, **kwargs: Any) -> Any:
+    def wrapper(*args: Any, _arrays: object = _ARRAYS, **kwargs: Any) -> Any:
         compiler = sys.modules.get("torch.compiler")
         if compiler is not None and compiler.is_dynamo_compiling():
             return compiler.disable(function)(*args, **kwargs)

@@ -1,5 +1,7 @@
 """Lists of tensors on a device, which skip the frontend wherever they are plainly fine."""
 
+import subprocess
+import sys
 import warnings
 
 import ml_dtypes
@@ -293,3 +295,14 @@ def test_a_whole_graph_is_refused_with_the_reason(device, call):
     with pytest.raises(RuntimeError, match="leave out fullgraph" if has_reasons else "disable"):
         torch.compile(COMPILED[call], backend="eager", fullgraph=True)(x, None)
     assert COMPILED[call](x, None)
+
+
+def test_the_first_call_of_all_may_be_in_a_compiled_function():
+    """nanguard's modules are then imported under the compiler's eye."""
+    program = """
+import torch, nanguard as ng
+calls = lambda x: ng.all_finite([x.log()]), lambda x: not ng.unscale_([x.log()], 2.0)
+for compiled in (torch.compile(call, backend="eager") for call in calls):
+    assert (compiled(torch.ones(2)), compiled(-torch.ones(2))) == (True, False)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
