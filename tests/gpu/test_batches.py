@@ -265,6 +265,13 @@ def test_autograd_learns_of_the_write(device):
         product.grad_fn._saved_other  # noqa: B018
 
 
+def test_a_hook_on_tolist_does_not_hear_of_a_check(device, monkeypatch):
+    """A trace has one."""
+    x, heard, tolist = full(device, 3, value=NAN), [], torch.Tensor.tolist
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda x: heard.append(x) or tolist(x))
+    assert (ng.all_finite([x]), ng.stats(x).num_nan, len(heard)) == (False, 3, 0)
+
+
 COMPILED = {
     "all_finite": lambda x, _: ng.all_finite([x.log(), x]),
     "unscale_": lambda x, _: not ng.unscale_([x.log()], 2.0),

@@ -1,4 +1,4 @@
-"""The three operations in torch's own operators. Nothing here waits, except ``tallies``."""
+"""The three operations in torch's own operators. Nothing here waits, except to ``read``."""
 
 from __future__ import annotations
 
@@ -15,6 +15,11 @@ from . import compat, memory
 _BLOCK = 1 << 23
 """Elements. It bounds the temporary memory, and float32 counts that far exactly."""
 _SHRINK = 2.0**-64
+
+
+def read(tensor: Any) -> Any:
+    """Past a trace's hook on ``tolist``, which would check our figures, and so on without end."""
+    return super(torch.Tensor, tensor).tolist()
 
 
 def peaks(tensors: Sequence[Any]) -> Any:
@@ -44,7 +49,7 @@ def tallies(tensors: Sequence[Any]) -> list[Tally]:
     """Of tensors on one device, which is read once."""
     blocks = [[block for (block,) in _blocks(tensor)] for tensor in tensors]
     figures = [_figures(block) for own in blocks for block in own]
-    rows = iter(torch.stack(figures).tolist() if figures else ())
+    rows = iter(read(torch.stack(figures)) if figures else ())
     totals = [Tally()] * len(tensors)
     for number, own in enumerate(blocks):
         for block in own:

@@ -33,7 +33,7 @@ class Peaks:
     @never_compiled
     def __bool__(self) -> bool:
         with unseen():
-            return not all(map(math.isfinite, self.values.tolist()))
+            return not all(map(math.isfinite, arithmetic.read(self.values)))
 
 
 @contextlib.contextmanager
@@ -160,7 +160,8 @@ def _finds(finder: Callable[[Sequence[Any]], Any], sample: Any) -> bool:
     """Whether it finds the NaN at the end of the sample, wherever that is put."""
     before, nan = sample[:-1], sample[-1:]
     bad = [sample, nan, torch.cat([nan, before]), torch.cat([before[:777], nan, before])]
-    return [math.isfinite(each) for each in finder([before, *bad]).tolist()] == [True] + [False] * 4
+    found = arithmetic.read(finder([before, *bad]))
+    return [math.isfinite(each) for each in found] == [True] + [False] * 4
 
 
 def _tensor(buffer: Buffer) -> Any:
