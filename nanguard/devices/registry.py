@@ -67,7 +67,7 @@ on_change: list[Callable[[], None]] = []
 """Those that remember a choice of backend are told to forget it."""
 
 _forced: list[Backend] = []
-_operators: dict[type, Callable[[str], Backend]] = {}
+_operators: dict[type, tuple[Callable[[str], Backend], bool]] = {}
 _warned: set[str] = set()
 
 
@@ -143,17 +143,23 @@ def require(device: str) -> Backend:
     return backend
 
 
-def offer_operators(owner: type, operators: Callable[[str], Backend]) -> None:
-    """A framework's own, by kind of device, for the buffers whose owners are of that class."""
-    _operators[owner] = operators
+def offer_operators(
+    owner: type, operators: Callable[[str], Backend], *, alone: bool = False
+) -> None:
+    """A framework's own, by kind of device, for the buffers whose owners are of that class.
+
+    ``alone`` keeps the device's backend from those buffers, as it must if they have no address.
+    """
+    _operators[owner] = operators, alone
 
 
 def backends_of(buffer: Buffer) -> list[Backend]:
     """Those that can reach it, best first."""
     device = buffer.device
-    for owner, operators in _operators.items() if device != "cpu" else ():
+    for owner, (operators, alone) in _operators.items() if device != "cpu" else ():
         if isinstance(buffer.owner, owner):
-            return [*filter(None, [backend_for(device)]), operators(device.partition(":")[0])]
+            backend = None if alone else backend_for(device)
+            return [*filter(None, [backend]), operators(device.partition(":")[0])]
     return [require(device)]
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from ...base.errors import UnreadableError
 from ...devices import registry
 from ...devices.formats import Format, format_of
-from ...devices.protocol import Buffer, Index, Reader
+from ...devices.protocol import Buffer, Reader, Verdict
 from ...tensors.adapter import (
     Adapter,
     Destination,
@@ -22,11 +22,10 @@ from ...tensors.adapter import (
     Tracing,
     has_backend,
     unknown_dtype,
-    via_host,
 )
 from ...tensors.foreign import dlpack
-from ...tensors.views import Composite, Piece, View, moved, pieces_of
-from . import pytrees
+from ...tensors.views import Composite, Piece, View, moved, pieces_of, shifted
+from . import operators, placement, pytrees
 
 _ALIGNMENT = 64  # JAX adopts host memory without a copy only if it is aligned to this.
 _WHOLE_BYTES = ("float8", "int8", "uint8", "bool")  # Narrower types are packed on a device.
@@ -38,18 +37,18 @@ class JaxAdapter(Adapter):
 
     def view(self, tensor: Any) -> View:
         tensor = _concrete(tensor)
-        # Replicas have the same index, and count once.
-        shards = list({str(shard.index): shard for shard in tensor.addressable_shards}.values())
-        if len(shards) == 1 and shards[0].data.shape == tensor.shape:
-            return _local(shards[0].data)
+        parts = placement.distinct_parts(tensor)
+        if len(parts) == 1 and parts[0].data.shape == tensor.shape:
+            return _local(parts[0].data)
+        if _takes_operators(tensor) and tensor.is_fully_addressable:
+            return operators.buffer_of(tensor)
 
         def pieces() -> Iterator[Piece]:
-            for shard in shards:
-                corner = tuple(span.start or 0 for span in shard.index)
-                for piece in pieces_of(_local(shard.data)):
-                    yield moved(piece, functools.partial(_shift, corner))
+            for data, corner in parts:
+                for piece in pieces_of(_local(data)):
+                    yield moved(piece, functools.partial(shifted, corner))
 
-        return Composite(tensor.dtype.name, tensor.shape, _device(tensor), pieces)
+        return Composite(tensor.dtype.name, tensor.shape, placement.device_of(tensor), pieces)
 
     def sources(self, tensor: Any) -> Sequence[Buffer]:
         tensor = _concrete(tensor)
@@ -57,24 +56,24 @@ class JaxAdapter(Adapter):
             return _shards(tensor)
         if not tensor.is_fully_addressable:
             raise UnreadableError("it is spread over several processes; unscale it inside jax.jit")
-        if (device := _device(tensor)) != "cpu":
-            registry.warn_of_host_copy(device)
-        return [_on_host(tensor)]
+        return [operators.buffer_of(tensor) if _takes_operators(tensor) else _on_host(tensor)]
 
     def allocate(self, tensor: Any, fmt: Format) -> Destination:
+        if _takes_operators(tensor):
+            target = operators.buffer_of(tensor, fmt)
+            return Destination([target], lambda: target.owner.array)
+        sharding = tensor.sharding if tensor.committed else None
         if _in_place(tensor):
             # No one else has seen this array, so writing to it breaks no promise of JAX's.
-            placement = tensor.sharding if tensor.committed else None
             with jax.ensure_compile_time_eval():
-                result = jnp.zeros(tensor.shape, fmt.dtype, device=placement)
+                result = jnp.zeros(tensor.shape, fmt.dtype, device=sharding)
             buffers = [buffer._replace(writable=True) for buffer in _shards(result)]
             return Destination(buffers, lambda: result, must_wait=True)
         size = tensor.size * fmt.size
         spare = np.empty(size + _ALIGNMENT, np.uint8)
         skip = -Buffer.from_array(spare).address % _ALIGNMENT
         array = spare[skip : skip + size].view(fmt.dtype).reshape(tensor.shape)
-        placement = tensor.sharding if tensor.committed else None
-        return Destination([Buffer.from_array(array)], lambda: jax.device_put(array, placement))
+        return Destination([Buffer.from_array(array)], lambda: jax.device_put(array, sharding))
 
     def is_text(self, tensor: Any) -> bool:
         """float0, the gradient of an integer, holds no values either."""
@@ -86,6 +85,20 @@ class JaxAdapter(Adapter):
     def reader(self, cls: type) -> Reader | None:
         is_concrete = hasattr(cls, "unsafe_buffer_pointer") and not issubclass(cls, jax.core.Tracer)
         return Reader(_plain) if is_concrete else None
+
+    def find_on_devices(self, tensors: Any) -> tuple[list[Verdict], Sequence[Any]]:
+        """All or none, since the caller may start again if any is left."""
+        arrays = []
+        for tensor in tensors:
+            is_array = isinstance(tensor, jax.Array) and not isinstance(tensor, jax.core.Tracer)
+            if not (is_array and _takes_operators(tensor)) or tensor.is_deleted():
+                return [], tensors
+            if not jnp.issubdtype(tensor.dtype, jax.dtypes.prng_key):
+                own = operators.for_kind(placement.device_of(tensor).partition(":")[0])
+                if format_of(tensor.dtype) is None or not own.works(tensor):
+                    return [], tensors
+                arrays.append(tensor)
+        return [operators.find(arrays)], []
 
     def is_donated(self, tensor: Any) -> bool:
         return not isinstance(tensor, jax.core.Tracer) and bool(tensor.is_deleted())
@@ -137,7 +150,8 @@ def _plain(tensor: Any) -> Buffer | None:
     if format_of(tensor.dtype) is None or tensor.is_deleted():
         return None
     device, *others = tensor.devices()
-    return None if others or device.platform != "cpu" else Buffer.from_array(np.asarray(tensor))
+    is_plain = not others and placement.name_of(device) == "cpu"
+    return Buffer.from_array(np.asarray(tensor)) if is_plain else None
 
 
 def _concrete(tensor: Any) -> Any:
@@ -158,19 +172,15 @@ def _concrete(tensor: Any) -> Any:
     return tensor
 
 
-def _device(tensor: Any) -> str:
-    device = min(tensor.sharding.addressable_devices, key=lambda device: device.id)
-    if device.platform == "cpu":
-        return "cpu"
-    kind = str(device).lower().partition(":")[0].partition("_")[0]  # "cuda:0", "TPU_0(...)"
-    return f"{kind}:{device.local_hardware_id}"
-
-
 def _in_place(tensor: Any) -> bool:
     """Whether it is on a device whose backend can work on it where it lies."""
-    device = _device(tensor)
-    exportable = tensor.dtype.itemsize > 1 or tensor.dtype.name.startswith(_WHOLE_BYTES)
-    return device != "cpu" and exportable and has_backend(device)
+    if (device := placement.device_of(tensor)) == "cpu" or not has_backend(device):
+        return False
+    return bool(tensor.dtype.itemsize > 1 or tensor.dtype.name.startswith(_WHOLE_BYTES))
+
+
+def _takes_operators(tensor: Any) -> bool:
+    return placement.device_of(tensor) != "cpu" and not _in_place(tensor)
 
 
 def _shards(tensor: Any) -> list[Buffer]:
@@ -180,21 +190,16 @@ def _shards(tensor: Any) -> list[Buffer]:
 
 def _local(array: Any) -> View:
     """An array on one device."""
-    if _in_place(array):
-        return _shards(array)[0]
-    if (device := _device(array)) == "cpu":
+    if placement.device_of(array) == "cpu":
         return _on_host(array)
-    return via_host(array.dtype.name, array.shape, device, lambda: _on_host(array))
+    return _shards(array)[0] if _in_place(array) else operators.buffer_of(array)
 
 
 def _on_host(array: Any) -> Buffer:
-    """Waits for the values, and makes no copy if they are on the CPU."""
+    """Of an array on the CPU. It waits for the values."""
     return Buffer.from_array(np.asarray(array))._replace(writable=False)
-
-
-def _shift(corner: Index, index: Index) -> Index:
-    return tuple(a + b for a, b in zip(corner, index, strict=True))
 
 
 _TRACING = _JaxTracing()
 ADAPTER = JaxAdapter()
+registry.offer_operators(operators.Slot, operators.for_kind, alone=True)

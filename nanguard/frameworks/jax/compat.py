@@ -5,7 +5,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -37,11 +39,32 @@ Literal = _in_core("Literal", _REPLAYING)
 jaxprs_in_params = _in_core("jaxprs_in_params", _REPLAYING)
 jaxpr_as_fun = _in_core("jaxpr_as_fun", _REPLAYING)
 
+eval_context = NAMES.find(
+    "jax.core:eval_context", "jax._src.core:eval_context", otherwise=jax.ensure_compile_time_eval
+)
+_MESHES = (
+    NAMES.find("jax._src.config:device_context"),
+    NAMES.find("jax._src.config:abstract_mesh_context_manager"),
+)
+
 FRONT_ENDS = tuple(
     os.path.join(os.path.dirname(jax.__file__), "_src", name, "")
     for name in ("numpy", "nn", "scipy")
 )
 """The folders of the functions that users call, as against the machinery behind them."""
+
+
+@contextlib.contextmanager
+def without_mesh() -> Iterator[None]:
+    """``jit`` refuses an array on one device under a mesh of several."""
+    with contextlib.ExitStack() as stack:
+        if not jax.sharding.get_abstract_mesh().empty:
+            if None in _MESHES:  # The public way, which raises inside shard_map.
+                stack.enter_context(jax.set_mesh(None))
+            else:
+                for setting in _MESHES:
+                    stack.callback(setting.set_local, setting.swap_local(None))
+        yield
 
 
 def needs_top_level(file: str) -> bool:

@@ -1,0 +1,64 @@
+"""Where a JAX array lies: on which devices, and in which shards."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from ...devices.protocol import Index
+
+
+class Part(NamedTuple):
+    """An array on one device, and the index of its first element in the whole."""
+
+    data: Any
+    corner: Index
+
+
+@functools.cache
+def name_of(device: Any) -> str:
+    if device.platform == "cpu":
+        return "cpu"
+    # The platform is "gpu" for both NVIDIA and AMD.
+    kind = str(device).lower().partition(":")[0].partition("_")[0]  # "rocm:0", "TPU_0(...)"
+    number = device.local_hardware_id
+    return f"{kind}:{device.id if number is None else number}"
+
+
+def first_device(array: Any) -> Any:
+    return min(array.sharding.addressable_devices, key=lambda device: device.id)
+
+
+def device_of(array: Any) -> str:
+    return name_of(first_device(array))
+
+
+def is_offloaded(array: Any) -> bool:
+    """It belongs to a device, but has been moved out of that device's own memory."""
+    return array.sharding.memory_kind not in (None, "device")
+
+
+def distinct_parts(array: Any) -> list[Part]:
+    """Those in this process. Replicas have the same corner, and count once."""
+    if isinstance(array.sharding, jax.sharding.SingleDeviceSharding):
+        return [Part(array, (0,) * array.ndim)]
+    shards = array.addressable_shards
+    found = {tuple([span.start or 0 for span in shard.index]): shard.data for shard in shards}
+    return [Part(data, corner) for corner, data in found.items()]
+
+
+def local_arrays(array: Any) -> list[Any]:
+    """One for each of its devices, replicas too."""
+    if isinstance(array.sharding, jax.sharding.SingleDeviceSharding):
+        return [array]
+    return [shard.data for shard in array.addressable_shards]
+
+
+def assembled(like: Any, arrays: Sequence[Any]) -> Any:
+    """The reverse of ``local_arrays``."""
+    if isinstance(like.sharding, jax.sharding.SingleDeviceSharding):
+        return arrays[0]
+    return jax.make_array_from_single_device_arrays(like.shape, like.sharding, list(arrays))
