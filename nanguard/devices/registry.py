@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import importlib
 import os
@@ -53,12 +54,30 @@ def _built_in(name: str, device: str, factory: str, remedy: str) -> Entry:
     return Entry(name, make, device, remedy, built_in=True)
 
 
+def _make_cuda() -> object:
+    """torch and Paddle call an AMD GPU ``cuda`` too, and ``nanguard backends`` runs anywhere."""
+    try:
+        return importlib.import_module("nanguard_backends.cuda").CudaBackend()
+    except ImportError:
+        if _has_nvidia_driver():
+            raise
+        raise OSError("it is for NVIDIA GPUs, and this machine has no NVIDIA driver") from None
+
+
+def _has_nvidia_driver() -> bool:
+    try:
+        ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
 _COMPILER = "Install GCC or Clang, then reinstall nanguard with pip's --no-cache-dir"
 _CUPY = "Install nanguard with its cuda12 or cuda13 extra, which bring cupy-cuda12x or cupy-cuda13x"
 ENTRIES = [
     _built_in("cpu", "cpu", "CpuBackend", _COMPILER),
     _built_in("reference", "cpu", "ReferenceBackend", "Reinstall nanguard"),
-    _built_in("cuda", "cuda", "CudaBackend", _CUPY),
+    Entry("cuda", _make_cuda, "cuda", _CUPY, built_in=True),
 ]
 """In order of preference. Plugins are added by ``entries``."""
 

@@ -62,3 +62,21 @@ def test_ml_dtypes_is_not_imported_for_types_that_numpy_has():
         assert ng.all_finite(x) and ng.scan([x]).ok and not ng.unscale_(x, 2.0)
         assert "ml_dtypes" not in sys.modules
     """)
+
+
+@pytest.mark.parametrize("has_driver", [False, True])
+def test_cupy_is_advised_only_for_an_nvidia_gpu(has_driver):
+    result = run_python(f"""
+        import sys
+        from nanguard.cli import main
+        from nanguard.devices import registry
+
+        sys.modules["cupy"] = None
+        registry._has_nvidia_driver = lambda: {has_driver}
+        kinds = "cuda", "rocm", "tpu", "metal", "mps", "xpu"
+        advised = [kind for kind in kinds if "cupy" in registry.why_no_backend(kind + ":0")]
+        assert advised == ["cuda"] * {has_driver}, advised
+        main(["backends"])
+    """)
+    assert ("cupy" in result.stdout) == has_driver
+    assert ("no NVIDIA driver" in " ".join(result.stdout.split())) != has_driver

@@ -6,7 +6,7 @@ They work on bits, because XLA takes subnormal floats for zeros on a CPU or a TP
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...devices.formats import FLOAT32, FORMATS, Format, format_of
+from ...devices.formats import FORMATS, Format, format_of
 from ...devices.protocol import Tally
 
 _LIFT = 2.0**64
@@ -85,6 +85,12 @@ def _is_bad(real: Any) -> Any:
 @jax.jit
 def any_nonfinite(arrays: Sequence[Any]) -> Any:
     return jnp.stack([_is_bad(real).any() for each in arrays for real in _reals(each)]).any()
+
+
+@jax.jit
+def any_nonfinite_in_small(arrays: Sequence[Any]) -> Any:
+    """Joining them may take a copy, but leaves only one reduction to compile."""
+    return any_nonfinite([jnp.concatenate([array.ravel() for array in arrays])])
 
 
 def factor(scale: float, source: Format, target: Format) -> Any:
@@ -162,7 +168,7 @@ def figures(array: Any) -> tuple[Any, Any, Any]:
     if fmt.kind == "integer":
         whole = flat if fmt.size >= 4 else flat.astype(np.int32)
         counts = jnp.zeros(5, counter).at[3].set((whole == 0).sum(dtype=counter))
-        total = whole.astype(FLOAT32.dtype).sum() / _LIFT
+        total = whole.astype(np.float32).sum() / _LIFT
         return counts, jnp.stack([whole.min(), whole.max()]), jnp.stack([total, total * 0])
 
     layout = _DOUBLE if fmt.part else _master(array.dtype)
@@ -170,19 +176,28 @@ def figures(array: Any) -> tuple[Any, Any, Any]:
     size = bits & ~layout.sign
     is_finite = size < layout.inf
     tests = size > layout.inf, bits == layout.inf, bits == layout.inf | layout.sign, size == 0
-    first = jnp.where(is_finite, counter(flat.size), lax.iota(counter, flat.size)).min()
-    counts = jnp.stack([*(each.sum(dtype=counter) for each in tests), first])
-    return counts, _extremes(bits, is_finite, layout), _sums(bits, is_finite, layout)
-
-
-def _extremes(bits: Any, is_finite: Any, layout: _Layout) -> Any:
     ranks = jnp.where(bits >= layout.sign, ~bits, bits | layout.sign)
-    none = layout.word(0)
-    ends = jnp.stack(
-        [ranks.min(where=is_finite, initial=~none), ranks.max(where=is_finite, initial=none)]
+    none, end = layout.word(0), counter(flat.size)
+    *counts, low, high = _reduced(
+        *((each.astype(counter), lax.add, counter(0)) for each in tests),
+        (jnp.where(is_finite, end, lax.iota(counter, flat.size)), lax.min, end),
+        (jnp.where(is_finite, ranks, ~none), lax.min, ~none),
+        (jnp.where(is_finite, ranks, none), lax.max, none),
     )
+    ends = jnp.stack([low, high])
     ends = jnp.where(ends >= layout.sign, ends & ~layout.sign, ~ends)
-    return lax.bitcast_convert_type(ends, layout.dtype)
+    extremes = lax.bitcast_convert_type(ends, layout.dtype)
+    return jnp.stack(counts), extremes, _sums(bits, is_finite, layout)
+
+
+def _reduced(*reductions: tuple[Any, Callable[[Any, Any], Any], Any]) -> Sequence[Any]:
+    """Each is a vector, a function and its identity. As one, they are far quicker to compile."""
+    vectors, functions, identities = zip(*reductions, strict=True)
+
+    def step(left: Any, right: Any) -> tuple[Any, ...]:
+        return tuple(join(a, b) for join, a, b in zip(functions, left, right, strict=True))
+
+    return tuple(lax.reduce(vectors, identities, step, (0,)))
 
 
 def _sums(bits: Any, is_finite: Any, layout: _Layout) -> Any:

@@ -26,6 +26,8 @@ from . import arithmetic, compat, placement
 
 _RUN = 8
 """The most arrays in one call. They have one shape, so that a long list needs few compilations."""
+_SMALL, _SMALL_RUN = 1 << 14, 64
+"""Arrays of up to that many elements are checked so many at a time, whatever their shapes."""
 _SAMPLE = 5000  # Elements: more than one pass of a vector loop or of a block of threads.
 
 
@@ -85,12 +87,13 @@ def _read(results: Any) -> Any:
 
 
 def _in_runs(
-    work: Callable[[list[Any]], Any], arrays: Sequence[Any], most: int = _RUN
+    work: Callable[[list[Any]], Any], arrays: Sequence[Any], most: int, *, by_shape: bool = True
 ) -> list[tuple[list[int], Any]]:
     """Calls ``work`` on runs of like arrays. Gives each run's numbers, with its result."""
     alike, done = defaultdict(list), []
     for number, array in enumerate(arrays):
-        alike[array.sharding, array.committed, array.dtype, array.shape].append(number)
+        shape = array.shape if by_shape else None
+        alike[array.sharding, array.committed, array.dtype, shape].append(number)
     with _unseen():
         for numbers in alike.values():
             with _beside(arrays[numbers[0]]):
@@ -103,8 +106,10 @@ def _in_runs(
 def find(arrays: Sequence[Any]) -> Verdict:
     floats = [x for x in arrays if x.size and not arithmetic.format_in(x).always_finite]
     parts = [part.data for array in floats for part in placement.distinct_parts(array)]
-    flags = [flag for _, flag in _in_runs(arithmetic.any_nonfinite, parts)]
-    return Flags(flags) if flags else False
+    small = sorted((part for part in parts if part.size <= _SMALL), key=lambda part: part.shape)
+    done = _in_runs(arithmetic.any_nonfinite, [x for x in parts if x.size > _SMALL], _RUN)
+    done += _in_runs(arithmetic.any_nonfinite_in_small, small, _SMALL_RUN, by_shape=False)
+    return Flags([flag for _, flag in done]) if done else False
 
 
 def _tallies(arrays: Sequence[Any]) -> list[Tally]:
@@ -135,7 +140,7 @@ def _unscaled(arrays: Sequence[Any], scale: float, fmt: Format) -> tuple[list[An
         return arithmetic.unscaled(run, factor, fmt)
 
     local = [placement.local_arrays(array) for array in arrays]
-    done = _in_runs(work, [each for own in local for each in own])
+    done = _in_runs(work, [each for own in local for each in own], _RUN)
     numbered = {n: x for run, (results, _) in done for n, x in zip(run, results, strict=True)}
     ordered = (numbered[number] for number in range(len(numbered)))
     results = [
