@@ -59,11 +59,12 @@ class JaxAdapter(Adapter):
         return [operators.buffer_of(tensor) if _takes_operators(tensor) else _on_host(tensor)]
 
     def allocate(self, tensor: Any, fmt: Format) -> Destination:
-        if _takes_operators(tensor):
-            target = operators.buffer_of(tensor, fmt)
-            return Destination([target], lambda: target.owner.array)
         sharding = tensor.sharding if tensor.committed else None
-        if _in_place(tensor):
+        if placement.device_of(tensor) != "cpu":
+            if not _in_place(tensor):
+                target = operators.buffer_of(tensor, fmt)
+                # The wait makes found_inf a bool, which JAX's functions can take.
+                return Destination([target], lambda: target.owner.array, must_wait=True)
             # No one else has seen this array, so writing to it breaks no promise of JAX's.
             with jax.ensure_compile_time_eval():
                 result = jnp.zeros(tensor.shape, fmt.dtype, device=sharding)

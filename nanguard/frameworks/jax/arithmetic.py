@@ -20,6 +20,7 @@ from ...devices.protocol import Tally
 _LIFT = 2.0**64
 """Small values are summed times this and large ones over it, so neither vanish nor overflow."""
 _MOST_IN_INT32 = 2**31 - 1
+_jit: Callable[[Callable[..., Any]], Callable[..., Any]] = jax.jit
 
 
 class _Layout(NamedTuple):
@@ -82,12 +83,12 @@ def _is_bad(real: Any) -> Any:
     return bits & mask == mask
 
 
-@jax.jit
+@_jit
 def any_nonfinite(arrays: Sequence[Any]) -> Any:
     return jnp.stack([_is_bad(real).any() for each in arrays for real in _reals(each)]).any()
 
 
-@jax.jit
+@_jit
 def any_nonfinite_in_small(arrays: Sequence[Any]) -> Any:
     """Joining them may take a copy, but leaves only one reduction to compile."""
     return any_nonfinite([jnp.concatenate([array.ravel() for array in arrays])])
@@ -160,7 +161,7 @@ def _high_half(a: Any, b: Any, width: int) -> Any:
     return (a >> half) * (b >> half) + (first >> half) + (second >> half)
 
 
-@jax.jit
+@_jit
 def figures(array: Any) -> tuple[Any, Any, Any]:
     """Counts, extremes and sums, for ``tally``. The array is not empty."""
     fmt, flat = format_in(array), array.ravel()
@@ -239,6 +240,6 @@ def tally(numel: int, counts: Any, extremes: Any, sums: Any) -> Tally:
     return found._replace(min=low, max=high, mean=min(max(mean, low), high))
 
 
-@jax.jit
+@_jit
 def elements(array: Any, index: tuple[Any, ...]) -> Any:
     return array[index]

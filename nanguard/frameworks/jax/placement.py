@@ -38,12 +38,13 @@ def device_of(array: Any) -> str:
 
 def is_offloaded(array: Any) -> bool:
     """It belongs to a device, but has been moved out of that device's own memory."""
-    return array.sharding.memory_kind not in (None, "device")
+    kind = array.sharding.memory_kind
+    return kind not in (None, "device") and kind != first_device(array).default_memory().kind
 
 
 def distinct_parts(array: Any) -> list[Part]:
     """Those in this process. Replicas have the same corner, and count once."""
-    if isinstance(array.sharding, jax.sharding.SingleDeviceSharding):
+    if _is_its_own_shard(array):
         return [Part(array, (0,) * array.ndim)]
     shards = array.addressable_shards
     found = {tuple([span.start or 0 for span in shard.index]): shard.data for shard in shards}
@@ -52,13 +53,18 @@ def distinct_parts(array: Any) -> list[Part]:
 
 def local_arrays(array: Any) -> list[Any]:
     """One for each of its devices, replicas too."""
-    if isinstance(array.sharding, jax.sharding.SingleDeviceSharding):
+    if _is_its_own_shard(array):
         return [array]
     return [shard.data for shard in array.addressable_shards]
 
 
 def assembled(like: Any, arrays: Sequence[Any]) -> Any:
     """The reverse of ``local_arrays``."""
-    if isinstance(like.sharding, jax.sharding.SingleDeviceSharding):
+    if _is_its_own_shard(like):
         return arrays[0]
     return jax.make_array_from_single_device_arrays(like.shape, like.sharding, list(arrays))
+
+
+def _is_its_own_shard(array: Any) -> bool:
+    sharding = array.sharding
+    return sharding.num_devices == 1 and not isinstance(sharding, jax.NamedSharding)

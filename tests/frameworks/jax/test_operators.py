@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import re
+import socket
 import warnings
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +19,7 @@ from nanguard.devices.protocol import PROTOCOL, Backend
 from nanguard.frameworks.jax import arithmetic, operators, placement
 from nanguard.testing import cases
 from nanguard.testing.subject import Subject
-from support import INF, NAN, assert_same_values, assert_stats, unscaled, values
+from support import INF, NAN, assert_same_values, assert_stats, run_two_ranks, unscaled, values
 
 pytestmark = pytest.mark.filterwarnings("error:nanguard")
 SPECS = [("x",), (None, "x"), ()]
@@ -135,7 +137,7 @@ def test_32_bit_work_uses_no_64_bit_type():
 
 @pytest.mark.parametrize(
     ("call", "most_bytes"),
-    [(ng.all_finite, 1), (ng.scan, 36), (lambda x: bool(ng.unscale(x, 3.0)[1]), 1)],
+    [(ng.all_finite, 1), (ng.scan, 36), (lambda x: ng.unscale(x, 3.0), 1)],
 )
 def test_a_long_list_is_one_wait_and_compiles_once_for_each_shape(call, most_bytes):
     shapes = [(131, 127), (127,), (3, 17, 5)]
@@ -158,12 +160,13 @@ def test_small_arrays_of_many_shapes_are_checked_together():
     assert (traffic.waits, traffic.bytes, traffic.compilations) == (1, 4, 4)
 
 
-def test_unscale_waits_only_for_a_scale_on_the_device():
+def test_unscale_gives_a_plain_bool_and_reads_a_scale_once():
     x, scale = jnp.ones(100), jnp.asarray(4.0)
-    for given, waits in (4.0, 0), (scale, 1):
+    for given, waits in (4.0, 1), (scale, 2):
         with counted() as traffic:
-            result, _ = ng.unscale(x, given)
+            result, found = ng.unscale(x, given)
         assert (traffic.waits, result.tolist()) == (waits, [0.25] * 100)
+        assert found is False
 
 
 @pytest.mark.parametrize("spec", SPECS)
@@ -188,9 +191,18 @@ def test_results_lie_where_their_sources_do():
     second = jax.devices()[1]
     with jax.default_device(second):
         loose = jnp.ones(3)
-    arrays = [loose, jax.device_put(loose, second), jnp.ones(3)]
-    results, _ = ng.unscale(arrays, 2.0)
-    assert [(x.device, x.committed) for x in results] == [(x.device, x.committed) for x in arrays]
+    alone = jax.NamedSharding(jax.make_mesh((1,), ("x",)), jax.P("x"))
+    arrays = [loose, jax.device_put(loose, second), jnp.ones(3), jax.device_put(loose, alone)]
+    assert ng.all_finite(arrays)
+    assert [each.max for each in ng.scan(arrays).values()] == [1] * 4
+    for result, x in zip(ng.unscale(arrays, 2.0)[0], arrays, strict=True):
+        assert (result.sharding, result.committed) == (x.sharding, x.committed)
+
+
+def test_each_process_looks_at_its_own_shards_and_needs_no_other():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    run_two_ranks(Path(__file__).with_name("two_processes.py"), port)
 
 
 @pytest.mark.parametrize(
