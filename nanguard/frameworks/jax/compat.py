@@ -42,10 +42,8 @@ jaxpr_as_fun = _in_core("jaxpr_as_fun", _REPLAYING)
 eval_context = NAMES.find(
     "jax.core:eval_context", "jax._src.core:eval_context", otherwise=jax.ensure_compile_time_eval
 )
-_MESHES = (
-    NAMES.find("jax._src.config:device_context"),
-    NAMES.find("jax._src.config:abstract_mesh_context_manager"),
-)
+_use_mesh = NAMES.find("jax._src.sharding_impls:_internal_use_concrete_mesh")
+_no_mesh = NAMES.find("jax._src.mesh:empty_concrete_mesh")
 
 FRONT_ENDS = tuple(
     os.path.join(os.path.dirname(jax.__file__), "_src", name, "")
@@ -57,14 +55,14 @@ FRONT_ENDS = tuple(
 @contextlib.contextmanager
 def without_mesh() -> Iterator[None]:
     """``jit`` refuses an array on one device under a mesh of several."""
-    with contextlib.ExitStack() as stack:
-        if not jax.sharding.get_abstract_mesh().empty:
-            if None in _MESHES:  # The public way, which raises inside shard_map.
-                stack.enter_context(jax.set_mesh(None))
-            else:
-                for setting in _MESHES:
-                    stack.callback(setting.set_local, setting.swap_local(None))
+    if jax.sharding.get_abstract_mesh().empty:
         yield
+    elif _use_mesh is None or _no_mesh is None:
+        with jax.set_mesh(None):  # The public way, which raises inside shard_map.
+            yield
+    else:
+        with _use_mesh(_no_mesh), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            yield
 
 
 def needs_top_level(file: str) -> bool:

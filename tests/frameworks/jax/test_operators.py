@@ -49,13 +49,13 @@ class Traffic:
 
 @contextlib.contextmanager
 def counted():
-    """A read is a wait unless its copy was started before the last wait."""
+    """A read is a wait, but ``device_get`` starts all its copies before it waits for any."""
     traffic, cls = Traffic(), type(jnp.zeros(()))
-    start, value, started, arrived = cls.copy_to_host_async, cls._value, [], []
+    get, value, started, arrived = jax.device_get, cls._value, [], []
 
-    def on_start(array):
-        started.append(array)
-        start(array)
+    def on_get(arrays):
+        started[:] = jax.tree.leaves(arrays)
+        return get(arrays)
 
     def on_read(array):
         traffic.bytes += array.nbytes
@@ -72,7 +72,7 @@ def counted():
         return as_array(x._value if isinstance(x, cls) else x, *args, **kwargs)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cls, "copy_to_host_async", on_start)
+        patch.setattr(jax, "device_get", on_get)
         patch.setattr(cls, "_value", property(on_read))
         patch.setattr(np, "asarray", as_array)
         jax.monitoring.register_event_duration_secs_listener(on_event)
