@@ -54,6 +54,8 @@ def test_without_cupy_or_a_gpu_tensors_are_copied_with_one_warning(hide_cupy):
         f"""
         import sys, warnings, numpy as np, nanguard as ng
         warnings.simplefilter("always")
+        from nanguard.devices import registry
+        registry._has_nvidia_driver = lambda: True
         if {hide_cupy}:
             sys.modules["cupy"] = None
         values = np.array([1, np.nan])

@@ -17,6 +17,7 @@ from nanguard.devices import registry
 from nanguard.devices.formats import FORMATS
 from nanguard.devices.protocol import PROTOCOL, Backend
 from nanguard.frameworks.jax import arithmetic, operators, placement
+from nanguard.frameworks.jax.tracer import JaxTracer
 from nanguard.testing import cases
 from nanguard.testing.subject import Subject
 from support import INF, NAN, assert_same_values, assert_stats, run_two_ranks, unscaled, values
@@ -245,10 +246,19 @@ def test_concrete_arrays_are_read_inside_transformations():
     assert jax.grad(lambda x: ng.check(x * x))(3.0) == 6
 
 
-def test_the_tracer_blames_the_program_and_sees_none_of_our_operations(marked):
-    big = jnp.full(3, 3e38)
-    assert ng.explain(lambda: bool(ng.unscale(big, 0.25)[1])) is None
+def test_the_tracer_sees_none_of_our_operations(monkeypatch):
+    x, seen, run = jnp.array([1, NAN]), [], JaxTracer.run
 
+    def watched(tracer, primitive, args, params):
+        seen.append(params.get("name", primitive.name))
+        return run(tracer, primitive, args, params)
+
+    monkeypatch.setattr(JaxTracer, "run", watched)
+    ng.explain(lambda: (ng.all_finite(x), ng.scan([x]).ok, ng.unscale(x, 2.0), jax.lax.neg(x)))
+    assert seen == ["neg"]
+
+
+def test_the_tracer_blames_the_program(marked):
     def program(x):
         return jnp.sqrt(x - 2) + 1  # here
 
