@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import importlib
 import os
@@ -53,12 +54,30 @@ def _built_in(name: str, device: str, factory: str, remedy: str) -> Entry:
     return Entry(name, make, device, remedy, built_in=True)
 
 
+def _make_cuda() -> object:
+    """torch and Paddle call an AMD GPU ``cuda`` too, and ``nanguard backends`` runs anywhere."""
+    try:
+        return importlib.import_module("nanguard_backends.cuda").CudaBackend()
+    except ImportError:
+        if _has_nvidia_driver():
+            raise
+        raise OSError("it is for NVIDIA GPUs, and this machine has no NVIDIA driver") from None
+
+
+def _has_nvidia_driver() -> bool:
+    try:
+        ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
 _COMPILER = "Install GCC or Clang, then reinstall nanguard with pip's --no-cache-dir"
 _CUPY = "Install nanguard with its cuda12 or cuda13 extra, which bring cupy-cuda12x or cupy-cuda13x"
 ENTRIES = [
     _built_in("cpu", "cpu", "CpuBackend", _COMPILER),
     _built_in("reference", "cpu", "ReferenceBackend", "Reinstall nanguard"),
-    _built_in("cuda", "cuda", "CudaBackend", _CUPY),
+    Entry("cuda", _make_cuda, "cuda", _CUPY, built_in=True),
 ]
 """In order of preference. Plugins are added by ``entries``."""
 
@@ -67,7 +86,7 @@ on_change: list[Callable[[], None]] = []
 """Those that remember a choice of backend are told to forget it."""
 
 _forced: list[Backend] = []
-_operators: dict[type, Callable[[str], Backend]] = {}
+_operators: dict[type, tuple[Callable[[str], Backend], bool]] = {}
 _warned: set[str] = set()
 
 
@@ -143,17 +162,23 @@ def require(device: str) -> Backend:
     return backend
 
 
-def offer_operators(owner: type, operators: Callable[[str], Backend]) -> None:
-    """A framework's own, by kind of device, for the buffers whose owners are of that class."""
-    _operators[owner] = operators
+def offer_operators(
+    owner: type, operators: Callable[[str], Backend], *, alone: bool = False
+) -> None:
+    """A framework's own, by kind of device, for the buffers whose owners are of that class.
+
+    ``alone`` keeps the device's backend from those buffers, as it must if they have no address.
+    """
+    _operators[owner] = operators, alone
 
 
 def backends_of(buffer: Buffer) -> list[Backend]:
     """Those that can reach it, best first."""
     device = buffer.device
-    for owner, operators in _operators.items() if device != "cpu" else ():
+    for owner, (operators, alone) in _operators.items() if device != "cpu" else ():
         if isinstance(buffer.owner, owner):
-            return [*filter(None, [backend_for(device)]), operators(device.partition(":")[0])]
+            backend = None if alone else backend_for(device)
+            return [*filter(None, [backend]), operators(device.partition(":")[0])]
     return [require(device)]
 
 

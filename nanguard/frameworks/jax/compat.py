@@ -5,7 +5,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -37,11 +39,30 @@ Literal = _in_core("Literal", _REPLAYING)
 jaxprs_in_params = _in_core("jaxprs_in_params", _REPLAYING)
 jaxpr_as_fun = _in_core("jaxpr_as_fun", _REPLAYING)
 
+eval_context = NAMES.find(
+    "jax.core:eval_context", "jax._src.core:eval_context", otherwise=jax.ensure_compile_time_eval
+)
+_use_mesh = NAMES.find("jax._src.sharding_impls:_internal_use_concrete_mesh")
+_no_mesh = NAMES.find("jax._src.mesh:empty_concrete_mesh")
+
 FRONT_ENDS = tuple(
     os.path.join(os.path.dirname(jax.__file__), "_src", name, "")
     for name in ("numpy", "nn", "scipy")
 )
 """The folders of the functions that users call, as against the machinery behind them."""
+
+
+@contextlib.contextmanager
+def without_mesh() -> Iterator[None]:
+    """``jit`` refuses an array on one device under a mesh of several."""
+    if jax.sharding.get_abstract_mesh().empty:
+        yield
+    elif _use_mesh is None or _no_mesh is None:
+        with jax.set_mesh(None):  # The public way, which raises inside shard_map.
+            yield
+    else:
+        with _use_mesh(_no_mesh), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            yield
 
 
 def needs_top_level(file: str) -> bool:
