@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import Any, TypeVar, overload
 
 from .base import forks, listeners, ranks
-from .base.compiler import never_compiled
+from .base.compiler import breaks_graph, never_compiled
 from .base.errors import UnreadableError
 from .devices.protocol import Stats, Verdict
 from .devices.verdicts import any_of
@@ -29,6 +29,7 @@ T = TypeVar("T")
 _NO_SKIP = ()
 
 
+@breaks_graph
 def all_finite(x: Any, *, group: Any = None) -> bool:
     """Whether ``x`` holds no NaN and no Inf.
 
@@ -66,8 +67,8 @@ def _all_finite(x: Any) -> Any:
     if type(x) is float:
         return math.isfinite(x)
     started, others = fast_path.find_on_devices(x)
-    if started and not others:
-        return not any_of(started)
+    if started and all(map(_is_concrete, others)):
+        return not any_of([*started, bool(others) and _find_in_leaves(list(nest.walk(others)))])
     finite, tracing = True, None
     waiting: list[nest.Leaf] = []
     traced = []
@@ -84,6 +85,11 @@ def _all_finite(x: Any) -> Any:
                 finite, waiting = _leaves_are_finite(waiting, finite), []
     finite = _leaves_are_finite(waiting, finite)
     return finite if tracing is None else tracing.all_finite(traced, finite)
+
+
+def _is_concrete(x: Any) -> bool:
+    adapter = frameworks.adapter_for(type(x))
+    return adapter is not None and frameworks.is_tensor(x) and adapter.tracing(x) is None
 
 
 def _leaves_are_finite(leaves: list[nest.Leaf], so_far: bool) -> bool:

@@ -68,6 +68,7 @@ class Ticket:
         if isinstance(state := self._state, bytes) or not (is_in_order and is_int32):
             return False
         self._driver.copy_flag(self._number, state, flag)
+        self._state = state._replace(held=None)
         return True
 
 

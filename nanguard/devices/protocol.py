@@ -251,7 +251,11 @@ class DeviceVerdict(Verdict, Protocol):
     def device(self) -> str: ...
 
     def write_to(self, flag: Buffer) -> bool:
-        """Queues a write of 0 or 1 to one int32. ``False`` if it must be read on the host."""
+        """Queues a write of 0 or 1 to one int32. ``False`` if it must be read on the host.
+
+        It then lets go of its tensors, or a step's gradients would last through the next one. So
+        their allocator must reuse memory only in the order of the stream, as torch's does.
+        """
 
 
 class Batch(NamedTuple):

@@ -8,7 +8,7 @@ import pytest
 
 import nanguard as ng
 from nanguard.base.errors import BackendError
-from nanguard.devices import self_checks
+from nanguard.devices import registry, self_checks
 from nanguard.devices.protocol import Buffer
 from nanguard.devices.verdicts import parts_of
 from support import INF, NAN
@@ -42,6 +42,15 @@ def test_a_verdict_outlives_its_ticket_until_it_has_been_written(gpu):
     assert ticket
     assert not ticket_for(gpu, 1, stream=8)  # It would take the same table, if that were free.
     assert flag.get().tolist() == [1]
+
+
+def test_a_verdict_that_is_left_on_the_device_lets_go_of_its_tensors(gpu):
+    x, flag = gpu.array(np.float32([1])), gpu.array(np.int32([9]))
+    alive, ticket = weakref.ref(x), registry.backend_for("cuda").find_nonfinite([buffer_of(x)])
+    del x
+    assert alive() is not None
+    assert next(parts_of(ticket)).write_to(buffer_of(flag))
+    assert alive() is None
 
 
 def test_a_flag_lives_until_it_has_been_written(gpu):

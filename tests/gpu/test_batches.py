@@ -294,7 +294,7 @@ def test_a_compiled_function_gets_each_calls_own_answer(device, call):
     assert [str(each.message) for each in heard if each.category is UserWarning] == []
 
 
-@pytest.mark.parametrize("call", ["unscale_", "unscale"])
+@pytest.mark.parametrize("call", ["all_finite", "unscale_", "unscale"])
 def test_a_whole_graph_is_refused_with_the_reason(device, call):
     torch.compiler.reset()
     x = full(device, 2)

@@ -368,7 +368,7 @@ def test_a_skipped_first_step_spoils_no_state_that_is_saved_or_loaded_next(devic
 
 
 def test_an_input_tensor_that_is_refilled_is_replayed(device):
-    model, optimizer, guard, step = guarded(device)
+    *_, guard, step = guarded(device)
     x = torch.empty(70_000, 4, device=device)
     for number in range(4):
         x.copy_(torch.randn(x.shape))

@@ -70,7 +70,8 @@ def with_hidden_gradients(wrap, sync):
 
     for number in range(8):
         step(torch.randn(2, 4) + rank, -100.0 if (number, rank) == (3, 1) else 9.0, number % 2 == 1)
-        rank or guard.incidents
+        if rank == 0:
+            assert len(guard.incidents) == (number >= 3)
     assert [each.step for each in guard.incidents] == [3]
     return [getattr(p, "full_tensor", p.detach)().tolist() for p in model.parameters()]
 
