@@ -155,6 +155,10 @@ def _autocast(op, *args, **kwargs):
         return op(*narrow, **kwargs)
 
 
+# A real device's autocast is native code, whose frame no finding could take for the program's.
+_autocast.__code__ = _autocast.__code__.replace(co_filename="<frozen simulated_device>")
+
+
 def _register():
     registration._setup_privateuseone_for_python_backend("sim", Module())
     clone = torch.UntypedStorage.clone
