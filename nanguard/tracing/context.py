@@ -10,7 +10,7 @@ from ..base import failures
 from ..report import Level, NonFiniteError
 from ..report.finding import Event
 from .gaps import Gaps
-from .names import Names
+from .names import Names, Update
 from .operands import Operand
 from .ops import Op
 from .options import Options
@@ -26,10 +26,12 @@ class Context:
         """Tracers pass ops straight through unless this is true."""
         self.lost_epsilon: float | None = None
         """One that this step used, and that float16 rounds to zero."""
+        self.update: Update | None = None
+        """The optimizer's step that is under way."""
         self.bad_outputs = self.bad_before_backward = 0
 
     def set_step(self, step: int) -> None:
-        self.step, self.lost_epsilon = step, None
+        self.step, self.lost_epsilon, self.update = step, None, None
         self.names.search_again()
         self.was_on |= self.is_on
         self.is_on = self.is_open and self.options.covers_step(step)

@@ -18,6 +18,7 @@ _ABOUT_BAD_VALUES = re.compile(
     r"|input should be between 0 and 1|invalid value encountered|found invalid values",
     re.IGNORECASE,
 )
+_ABOUT_CLASSES = re.compile(r"class values must be", re.IGNORECASE)  # From torch's one_hot.
 
 
 def is_about_bad_values(error: Exception) -> bool:
@@ -34,10 +35,17 @@ class Crashes:
         self._context, self._harms = context, harms
         # Not the exception itself, whose traceback would keep tensors alive.
         self._known: tuple[tuple[int, str], Harm] | None = None
+        self._behind_index: Harm | None = None
 
     def blame(self, error: BaseException, harm: Harm | None) -> None:
         if harm is not None:
             self._known = _identity(error), harm
+
+    def blame_index(self, harm: Harm, error: Exception | None) -> None:
+        if error is None:
+            self._behind_index = harm
+        else:
+            self.blame(error, harm)
 
     def accounts_for(self, error: BaseException) -> bool:
         if isinstance(error, NonFiniteError):
@@ -49,6 +57,8 @@ class Crashes:
         harm = self._known[1] if self._known and self.accounts_for(error) else None
         if harm is None and isinstance(error.__cause__, NonFiniteError):  # Ours, wrapped.
             harm = self._harms.first
+        if harm is None and _ABOUT_CLASSES.match(str(error)):
+            harm = self._behind_index
         if harm is None and self._context.is_on and is_about_bad_values(error):
             harm = self._in_variables(error)
         self.blame(error, harm)

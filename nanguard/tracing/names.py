@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 from ..base import stack
+from ..base.errors import quoted
 from ..base.stack import Site
 from ..devices.protocol import Stats
 from ..training import adapter as adapters
@@ -63,6 +66,34 @@ class Names:
                 found.append(frame.f_locals.get("self"))
         found.insert(-1, site.root() if site.root else None)
         yield from filter(is_model, reversed(found))
+
+
+class Update:
+    """Names what an optimizer brings to its step, should that be bad."""
+
+    def __init__(self, optimizer: Any, names: Names) -> None:
+        self._optimizer, self._names = weakref.ref(optimizer), names
+
+    @functools.cached_property
+    def bad_rate(self) -> tuple[str, float] | None:
+        """The first parameter whose learning rate is not finite, and that rate."""
+        if (optimizer := self._optimizer()) is not None:
+            adapter = adapters.of(optimizer)
+            for number, parameter in enumerate(adapter.parameters(optimizer)):
+                if not math.isfinite(rate := adapter.settings(optimizer, parameter).rate):
+                    return self._name(number, parameter), rate
+        return None
+
+    def of_state(self, tensor: Any) -> str | None:
+        if (optimizer := self._optimizer()) is not None:
+            for key, parameter, state in adapters.of(optimizer).updated(optimizer):
+                for slot in (slot for slot, each in state.items() if each is tensor):
+                    return f"{slot} for {self._name(key, parameter)}"
+        return None
+
+    def _name(self, key: object, parameter: Any) -> str:
+        name = self._names.of_parameter(parameter)
+        return quoted(name) if name else f"parameter {key}"
 
 
 def is_model(value: Any) -> bool:

@@ -4,19 +4,29 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ..devices import dispatch
-from ..devices.protocol import Buffer
-from ..tensors.measure import measure
+from ..base.errors import UnreadableError
+from ..checks import all_finite
+from ..devices import dispatch, registry
+from ..devices.protocol import Buffer, Index
+from ..tensors.measure import Measurement, measure
 from ..tensors.views import View
+from ..training.values import is_bad
 
-LARGEST_COPIED = 1 << 22
-"""In elements. A larger tensor is known by its figures alone."""
+LARGEST_MAPPED = 1 << 28
+"""In elements. In a larger tensor, origins are told apart by their kinds alone."""
+_LARGEST_COPIED = 1 << 22  # From a device to the host.
+
+Map: TypeAlias = Any
+"""A byte or a truth value for each element of a tensor: a NumPy array, or its like on a device.
+
+The rules use only comparisons, bitwise operators, ``*``, indexing, ``shape``, ``any``, ``all``,
+``sum`` and ``argmax``, and never mix the maps of tensors that lie in different places.
+"""
 
 
 class Kinds(enum.IntFlag):
@@ -45,16 +55,21 @@ class Operand:
     """It keeps its tensor alive, and so must not outlast the op that it belongs to."""
 
     def __init__(
-        self, view: View, storage: Storage | None = None, name: str = "", copy: View | None = None
+        self,
+        view: View,
+        storage: Storage | None = None,
+        name: str = "",
+        copy: View | None = None,
+        measured: Measurement | None = None,
     ) -> None:
         """``copy`` has the values that ``view`` had before an op overwrote them."""
         self.view, self.storage, self.name = view, storage, name
         self._values: View | None = view if copy is None else copy
-        ((self.stats, tally, _),) = measure([self._values])
+        self.stats, tally, _ = measured or measure([self._values])[0]
         self.tally = tally
         self.kinds = Kinds(bool(tally.nan) | bool(tally.pos_inf) << 1 | bool(tally.neg_inf) << 2)
         self.count = tally.numel - tally.finite
-        self.is_number = False
+        self.is_number = self.is_optimizer_state = False
 
     @classmethod
     def of_number(cls, number: complex) -> Operand:
@@ -66,25 +81,58 @@ class Operand:
         """For one that is about to be overwritten, and is too large to copy."""
         self._values = None
 
-    def array(self) -> NDArray[Any] | None:
-        """The values on the host, in their own type, if they can be had."""
-        buffer = self._values
-        if not isinstance(buffer, Buffer) or buffer.format.dtype.names:
+    def row(self, index: Index, length: int = 1) -> list[Any] | None:
+        """Some values along the last axis, from ``index`` on. No others leave a device."""
+        if (buffer := self._buffer()) is None:
             return None
-        if buffer.device != "cpu" and buffer.numel > LARGEST_COPIED:
-            return None
-        return dispatch.on_host(buffer).as_array()
+        if buffer.device != "cpu" and buffer.numel > _LARGEST_COPIED:
+            if not any(backend.takes_views for backend in registry.backends_of(buffer)):
+                return None
+        buffer = dispatch.addressable(buffer)
+        offset = sum(i * step for i, step in zip(index, buffer.strides, strict=True))
+        part = buffer._replace(
+            address=buffer.address + offset,
+            shape=(min(length, buffer.shape[-1] - index[-1]) if index else 1,),
+            strides=buffer.strides[-1:] or (buffer.format.size,),
+        )
+        values = dispatch.on_host(part).as_array()
+        return list(map(complex if values.dtype.kind == "c" else float, values))
 
-    def kind_map(self) -> NDArray[np.uint8] | None:
-        """The ``Kinds`` of each element."""
-        array = self.array() if self.stats.numel <= LARGEST_COPIED else None
-        if array is None:
+    def kind_map(self) -> Map | None:
+        """The ``Kinds`` of each element, if the values can be had."""
+        buffer = self._buffer()
+        if buffer is None or (buffer.device != "cpu" and buffer.numel > _LARGEST_COPIED):
             return None
+        array = dispatch.on_host(buffer).as_array()
         with np.errstate(all="ignore"):
             wide = array if array.itemsize >= 4 else array.astype(np.float32)
             size = np.where(np.isinf(wide), math.inf, 0) if wide.dtype.kind == "c" else wide
             infinite = (size == math.inf) * np.uint8(2) + (size == -math.inf) * np.uint8(4)
             return np.asarray(np.where(np.isnan(wide), 1, infinite), np.uint8)
 
+    def new_labels(self, count: int, label: int) -> Map:
+        """One for each element of its allocation."""
+        return np.full(count, label, np.uint8)
+
+    def own_labels(self, labels: Map, offset: int, strides: list[int]) -> Map | None:
+        """A view of those of its own elements."""
+        try:
+            return np.ndarray(self.stats.shape, np.uint8, labels, offset, strides)
+        except ValueError:
+            return None
+
+    def _buffer(self) -> Buffer | None:
+        values = self._values
+        return values if isinstance(values, Buffer) and not values.format.dtype.names else None
+
     def largest(self) -> float:
         return max(abs(self.stats.min or 0.0), abs(self.stats.max or 0.0))
+
+
+def any_bad(values: Iterable[Any]) -> bool:
+    """As ``is_bad`` of each, with one wait for a device."""
+    tensors = [each for each in values if hasattr(each, "dtype")]
+    try:
+        return not all_finite(tensors)
+    except UnreadableError:
+        return any(map(is_bad, tensors))

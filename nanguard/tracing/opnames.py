@@ -28,7 +28,10 @@ _SPELLINGS = {
     "std": "std_mean",
     "nll_loss": "nll_loss_forward nll_loss2d_forward nll_loss_nd cross_entropy_loss",
     "layer_norm": "native_layer_norm",
-    "batch_norm": "native_batch_norm native_batch_norm_legit cudnn_batch_norm",
+    "rms_norm": "fused_rms_norm",
+    "batch_norm": "native_batch_norm native_batch_norm_legit batch_norm_with_update "
+    "cudnn_batch_norm miopen_batch_norm batch_norm_update_stats batch_norm_stats batch_norm_elemt "
+    "batch_norm_gather_stats batch_norm_gather_stats_with_counts",
 }
 _POINTWISE = {
     *("add", "sub", "mul", "div", "pow", "rem", "remainder", "reciprocal", "square", "atan2"),

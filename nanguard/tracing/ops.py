@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from ..base.stack import Site
-from .operands import Operand
+from .operands import Map, Operand
 
-Probe = Callable[[Sequence[NDArray[np.bool_] | None]], Sequence[Operand]]
+Probe = Callable[[Sequence[Map | None]], Sequence[Operand]]
 """Runs the op again on copies, with 1 in place of the masked elements of each input."""
+
+
+class Kernel(enum.Enum):
+    """Code that writes to tensors' memory without any of the framework's ops."""
+
+    SEEN = enum.auto()
+    """It was launched with these tensors, and they changed."""
+    INFERRED = enum.auto()
+    """That it wrote them, and what it read, is worked out from the code around it."""
 
 
 @dataclass
@@ -33,6 +40,7 @@ class Op:
     """Its inputs come by a route on which marks are lost, so any loose ones may be theirs."""
     is_opaque: bool = False
     """It runs a function of the program's, whose own ops cannot be seen."""
+    foreign: Kernel | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     """Arguments that are not operands, such as ``dim``."""
     find_wraparound: Callable[[], str | None] | None = None

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from ..base import stack
+from ..base import listeners, stack
 from ..base.errors import warn
 from ..base.patching import Undo
 from ..report import Level, NonFiniteError
@@ -42,6 +42,7 @@ class Trace:
         self._tell = tell
         self._session: Session | None = None
         self._context: contextlib.AbstractContextManager[None] | None = None
+        self._yields_to_replay = True
 
     @property
     def finding(self) -> Finding | None:
@@ -69,7 +70,9 @@ class Trace:
     def __enter__(self) -> Trace:
         if self._context is not None:
             raise RuntimeError("this trace is running already")
-        context = self._running()
+        # A guard's replay must see the block's ops itself, and say nothing a second time.
+        is_replayed = self._yields_to_replay and listeners.is_replaying()
+        context = contextlib.nullcontext() if is_replayed else self._running()
         context.__enter__()
         self._context = context
         return self
@@ -152,6 +155,7 @@ def explain(fn: Callable[..., Any], *args: Any, **options: Any) -> Finding | Non
     owners = (options.pop("model", None), fn, getattr(fn, "__self__", None), *args)
     model = owners[0] if owners[0] is not None else next(filter(is_model, owners), None)
     running = Trace(model, options)
+    running._yields_to_replay = False  # The program goes on with the result.
     try:
         with running:
             result = stack.run_closure(functools.partial(fn, *args))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -30,9 +31,14 @@ class Recorder:
 
     # Ops
 
-    def saw(self, op: Op, outputs: Sequence[Operand]) -> None:
-        """An op that has a bad output, or any op if the context ``wants_every_op``."""
-        self._follow(op, outputs)
+    def saw(self, op: Op, outputs: Sequence[Operand], workspaces: Sequence[Operand] = ()) -> None:
+        """An op that has a bad output, or any op if the context ``wants_every_op``.
+
+        ``workspaces`` are results that only its backward pass needs, and that may hold anything.
+        """
+        marks = [mark for own in self._follow(op, outputs) for mark in own]
+        for each in workspaces:
+            self._blame.ledger.write(each, self._blame.of_workspace(op, each, marks))
 
     def saw_escaping(self, op: Op, outputs: Sequence[Operand], *, masks: bool = True) -> None:
         """As ``saw``, for outputs that may go on where the tracer cannot follow them."""
@@ -53,7 +59,7 @@ class Recorder:
             self._context.lost_epsilon = number
 
     def moved(self, op: Op, output: Operand) -> None:
-        """An op that the tracer ran on the program's behalf. It is never reported."""
+        """An op that the tracer ran itself, or only suspects. It is not reported by itself."""
         self._blame.ledger.write(output, self._blame.follow(op, output, 0))
 
     def compiled(self, op: Op, output: Operand, twin: Operand) -> None:
@@ -75,6 +81,10 @@ class Recorder:
 
     def is_marked(self, storage: Storage) -> bool:
         return storage.key in self._entries
+
+    def is_uninitialised(self, storage: Storage) -> bool:
+        """It was allocated, and no op is known to have filled it or put a bad value in it."""
+        return self._blame.is_uninitialised(storage)
 
     def overwritten(self, storage: Storage) -> None:
         """Wholly, and with finite values."""
@@ -104,6 +114,16 @@ class Recorder:
         """An op raised, and works once its bad inputs are replaced."""
         harms = self._of_inputs(op, f"made {op.kernel} raise {type(error).__name__}", Kinds.ALL)
         self._crashes.blame(error, next(harms, None))
+
+    def made_integers(self, op: Op) -> Callable[[Exception | None], None] | None:
+        """A cast of bad values, which does harm only if the result is then refused as an index.
+
+        What it gives is to be called with that error, or with ``None`` if the error may come next
+        from code that the tracer does not see.
+        """
+        what = "was cast to an integer, which was then out of range as an index"
+        harm = next(self._of_inputs(op, what, Kinds.ALL), None)
+        return harm and functools.partial(self._crashes.blame_index, harm)
 
     def sending(self, op: Op) -> None:
         """A collective with a marked input. Its buffer for the result may hold any garbage."""

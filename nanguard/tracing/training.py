@@ -14,6 +14,8 @@ from ..training.adapter import gradient_of
 from ..training.values import is_bad
 from .context import Context
 from .harm import Harm, Harms
+from .names import Update
+from .operands import any_bad
 from .recorder import Recorder
 from .tracer import Tracer, current
 
@@ -70,7 +72,7 @@ class TrainingWatcher(Listener):
         if self._context.backward_went_bad() or self._context.gaps.events:
             leaves = [leaf for each in list(self._tracers.values()) for leaf in each.leaves(roots)]
             self._leaves = list(map(weakref.ref, leaves))
-            self._gradients_were_bad = any(is_bad(gradient_of(leaf)) for leaf in leaves)
+            self._gradients_were_bad = any_bad(map(gradient_of, leaves))
         if self._harms.first is not self._harm_before_backward:  # A pass may not let an error out.
             self._harms.report(self._harms.first)
 
@@ -81,6 +83,7 @@ class TrainingWatcher(Listener):
     def before_update(self, optimizer: Any) -> None:
         held, what = self._harms.held, "reached {} at the optimizer's step"
         self.cleared(optimizer)
+        self._context.update = Update(optimizer, self._context.names)
         self._harms.report(
             held or self._first(self._gradients(optimizer, optimizer), what, any_inf=True)
         )
@@ -115,6 +118,7 @@ class TrainingWatcher(Listener):
 
     def finish(self) -> None:
         alive = [leaf for reference in self._leaves if (leaf := reference()) is not None]
+        alive = alive if any_bad([*alive, *map(gradient_of, alive)]) else []
         bad = [leaf for leaf in alive if is_bad(leaf) or is_bad(gradient_of(leaf))]
         leaves = [(self._context.names.of_parameter(x) or "a leaf tensor", x) for x in bad]
         # In a loop that takes steps, a last bad pass was a skipped one, unless all of late were.
@@ -141,7 +145,10 @@ class TrainingWatcher(Listener):
 
     def _gradients(self, optimizer: Any, stepper: Any) -> Iterator[tuple[str, Any]]:
         """Those that are bad. A scaler may be given a wrapper that is of no framework."""
-        for key, parameter, _ in adapters.of(stepper).updated(optimizer):
+        updated = list(adapters.of(stepper).updated(optimizer))
+        if not any_bad(gradient_of(parameter) for _, parameter, _ in updated):
+            return
+        for key, parameter, _ in updated:
             if is_bad(gradient := gradient_of(parameter)):
                 name = self._context.names.of_parameter(parameter)
                 yield f"{name}.grad" if name else f"the gradient of parameter {key}", gradient
@@ -151,11 +158,18 @@ class TrainingWatcher(Listener):
         adapter = adapters.of(optimizer)
         may_be_bad = self._tracers[adapter.name].may_be_bad
         has_gaps = bool(self._context.gaps.events)  # A bad value may then have no mark.
-        for key, parameter, state in adapter.updated(optimizer):
-            for slot, tensor in (("", parameter), *state.items()):
-                if (has_gaps or may_be_bad(tensor)) and is_bad(tensor):
-                    name = self._context.names.of_parameter(parameter) or f"parameter {key}"
-                    yield f"{slot} of {name}" if slot else name, tensor
+        suspects = [
+            (key, parameter, slot, tensor)
+            for key, parameter, state in adapter.updated(optimizer)
+            for slot, tensor in (("", parameter), *state.items())
+            if has_gaps or may_be_bad(tensor)
+        ]
+        if not any_bad(tensor for *_, tensor in suspects):
+            return
+        for key, parameter, slot, tensor in suspects:
+            if is_bad(tensor):
+                name = self._context.names.of_parameter(parameter) or f"parameter {key}"
+                yield f"{slot} of {name}" if slot else name, tensor
 
     def _count(self, optimizer: Any) -> None:
         """With several optimizers, a step is one turn of each."""

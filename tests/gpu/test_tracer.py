@@ -40,6 +40,8 @@ def draw_on_the_cpu(device, monkeypatch):
 
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.__name__)
 def test_verdict(program, device, monkeypatch):
+    if device == "sim" and program is faulty.sparse_gradient:
+        pytest.skip("the simulated device has no sparse tensors")
     monkeypatch.setattr(healthy, "MASKED", copy.deepcopy(healthy.MASKED).to(device))
     if program in WITH_AUTOCAST:  # They name the CPU, which would leave a GPU in float32.
         monkeypatch.setattr(torch, "autocast", lambda _, dtype: torch.amp.autocast(device, dtype))

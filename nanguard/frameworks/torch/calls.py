@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from ...base.errors import UnreadableError
+from ...tensors.measure import measure
+from ...tensors.views import View
 from ...tracing import opnames
 from ...tracing.operands import Operand, Storage
-from . import compat, memory
+from . import compat, maps, memory
 
 _EMPTY = {
     "empty",
@@ -43,6 +46,15 @@ _SHAPE_ONLY = {
     "new_full",
 }
 _BOUNDING = {"add", "clamp", "clamp_min"}
+_ON_LISTS = re.compile(r"(_amp)?_foreach_|_fused_")
+_NOT_POINTWISE_ON_LISTS = {"norm", "max", "powsum", "mm"}
+# On a GPU, attention pads its logsumexp with Inf. CTC's table holds -Inf, and is not all written.
+_HAS_WORKSPACES = re.compile(
+    r"(scaled_dot_product_\w+|flash|efficient|cudnn)_attention(_forward|_for_cpu|_overrideable)?"
+    r"|ctc_loss"
+)
+_WORKSPACES = {"logsumexp", "log_alpha"}
+_LARGEST_SAVED = 1 << 16  # Elements of an in-place op's input that are copied, for the finding.
 _NUMBER_TYPES = ("number", "Optional[number]", "Tensor", "List[number]")
 
 
@@ -65,6 +77,8 @@ class Operator(NamedTuple):
     repeatable: bool = False
     per_item: bool = False
     """It does the same to each item of its lists."""
+    has_workspaces: bool = False
+    """Its results after the first are only for its backward pass."""
 
 
 @functools.cache
@@ -100,8 +114,12 @@ def describe(func: Any) -> Operator:
         or (aliases and not composite)
         or torch.Tag.inplace_view in func.tags
     )
-    per_item = name.startswith(("_foreach_", "_fused_"))
+    per_item = (
+        bool(_ON_LISTS.match(name) and arguments) and str(arguments[0].type) == "List[Tensor]"
+    )
     unread = [n for n in written if arguments[n].kwarg_only]
+    if namespace == "aten":  # What is truly bad in a workspace is bad in another input too.
+        unread += [place for place, each in enumerate(names) if each in _WORKSPACES]
     if short in _SHAPE_ONLY or (written and short in _IGNORES_FIRST):
         unread.append(0)
     return Operator(
@@ -121,9 +139,10 @@ def describe(func: Any) -> Operator:
         role=role,
         pointwise=torch.Tag.pointwise in func.tags
         or opnames.is_pointwise(name)
-        or (per_item and short != "norm"),
+        or (per_item and short not in _NOT_POINTWISE_ON_LISTS),
         repeatable=namespace == "aten" and torch.Tag.nondeterministic_seeded not in func.tags,
         per_item=per_item,
+        has_workspaces=namespace == "aten" and bool(_HAS_WORKSPACES.fullmatch(short)),
     )
 
 
@@ -137,15 +156,51 @@ def floats_in(value: Any) -> Iterator[Any]:
             yield from floats_in(item)
 
 
-def operand(tensor: Any, copy: Any = None) -> Operand | None:
+def operand(tensor: Any) -> Operand | None:
+    return operands([tensor])[0]
+
+
+def operands(tensors: Sequence[Any], copies: Sequence[Any] = ()) -> list[Operand | None]:
+    """With one wait for a device. ``copies`` may have the values that each had earlier."""
+    found = [_views(*pair) for pair in zip(tensors, copies or [None] * len(tensors), strict=True)]
+    try:
+        figures = iter(measure([values for _, _, values in filter(None, found)]))
+    except UnreadableError:
+        return [None] * len(tensors)
+
+    def make(holder: Any, view: View, values: View) -> Operand:
+        kind = Operand if holder.is_cpu else maps.DeviceOperand
+        return kind(view, storage_of(holder), copy=values, measured=next(figures))
+
+    return [each and make(*each) for each in found]
+
+
+def _views(tensor: Any, copy: Any) -> tuple[Any, View, View] | None:
     """A sparse or wrapped tensor stands as the dense one that holds its values."""
     try:
         holder = memory.holder(tensor)
         view = memory.plain(holder) or memory.view(holder)
-        earlier = None if copy is None else memory.view(memory.holder(copy))
-        return Operand(view, storage_of(holder), copy=earlier)
+        return holder, view, view if copy is None else memory.view(memory.holder(copy))
     except UnreadableError:
         return None
+
+
+def before_writing(tensors: list[Any]) -> dict[int, Any]:
+    """By ``id``, what an op is about to overwrite: a copy, or if that is costly, its figures."""
+    saved: dict[int, Any] = {}
+    if large := [each for each in tensors if each.numel() > _LARGEST_SAVED]:
+        for tensor, earlier in zip(large, operands(large), strict=True):
+            if earlier is not None and not earlier.kinds:
+                earlier.forget_values()
+                saved[id(tensor)] = earlier
+    for tensor in tensors:
+        if id(tensor) not in saved:
+            saved[id(tensor)] = tensor.clone()
+    return saved
+
+
+def is_whole(tensor: Any, storage: Storage) -> bool:
+    return bool(tensor.numel() * tensor.element_size() >= storage.size)
 
 
 def storage_of(tensor: Any) -> Storage:
@@ -184,7 +239,11 @@ class Call:
     def outputs(self, result: Any, arguments: list[Any] | None = None) -> list[Any]:
         arguments = self._arguments if arguments is None else arguments
         written = [t for place in self._operator.written for t in floats_in(arguments[place])]
+        result = result[0] if self._operator.has_workspaces and result else result
         return list({id(tensor): tensor for tensor in (*floats_in(result), *written)}.values())
+
+    def workspaces(self, result: Any) -> list[Any]:
+        return list(floats_in(result[1:])) if self._operator.has_workspaces else []
 
     def first(self) -> Any:
         return self._arguments[0]
@@ -199,7 +258,7 @@ class Call:
     @functools.cached_property
     def _read(self) -> list[tuple[int, int | None, Operand]]:
         """Each input's argument, its place in that if it is a list, and its operand."""
-        found = []
+        found, pending = [], {}
         for place, argument in enumerate(self._arguments):
             if place in self._operator.unread:
                 continue
@@ -209,13 +268,15 @@ class Call:
             for within, item in items:
                 each = None
                 if isinstance(item, torch.Tensor):
-                    earlier = self._before.get(id(item))
-                    each = earlier if isinstance(earlier, Operand) else operand(item, earlier)
+                    if not isinstance(each := self._before.get(id(item)), Operand):
+                        pending[len(found)] = item, each
                 elif isinstance(item, (int, float, complex)) and place in self._operator.numbers:
                     each = Operand.of_number(item)
-                if each is not None:
-                    found.append((place, within, each))
-        return found
+                found.append((place, within, each))
+        measured = operands(*zip(*pending.values(), strict=True)) if pending else []
+        for number, each in zip(pending, measured, strict=True):
+            found[number] = (*found[number][:2], each)
+        return [(place, within, each) for place, within, each in found if each is not None]
 
     def inputs(self) -> list[Operand]:
         return [each for *_, each in self._read]
@@ -232,7 +293,7 @@ class Call:
         for (place, within, _), mask in zip(self._read, masks, strict=True):
             holder, key = (arguments, place) if within is None else (arguments[place], within)
             if mask is not None and isinstance(holder[key], torch.Tensor):
-                holder[key].masked_fill_(torch.from_numpy(mask).to(holder[key].device), 1)
+                holder[key].masked_fill_(maps.as_tensor(mask, holder[key].device), 1)
             elif mask is not None and mask.any():
                 holder[key] = 1.0
         schema = compat.schema_of(self._func).arguments
@@ -242,7 +303,7 @@ class Call:
             if value is not None or not a.has_default_value()
         ]
         result = self._func(**{a.name: value for a, value in given})
-        return [operand(tensor) for tensor in self.outputs(result, arguments)]
+        return operands(self.outputs(result, arguments))
 
     def _copied(self, item: Any) -> Any:
         if isinstance(item, (list, tuple)):

@@ -20,9 +20,18 @@ from . import compat
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
 
 
+def _run_backward_here(undo: Undo) -> None:
+    """A device's own thread has none of the program's stack, and numbers its nodes afresh."""
+    undo.add(torch.autograd.set_multithreading_enabled, torch.autograd.is_multithreading_enabled())
+    torch.autograd.set_multithreading_enabled(False)
+
+
 class _PerThread(threading.local):
     in_higher_order = False
     suspended: Any = None
+
+    def __init__(self) -> None:
+        self.run_backward_here = patching.Shared(_run_backward_here)
 
 
 _local = _PerThread()
@@ -35,6 +44,7 @@ def push(undo: Undo, mode: compat.Mode, *, first: bool) -> None:
     compat.schema_of(torch.ops.aten.add.Tensor)  # It raises now, if it is going to.
     if first:
         _hooks(undo)
+    _local.run_backward_here(undo)
     undo.add(_pop, mode)
     compat.push_mode(mode)
 

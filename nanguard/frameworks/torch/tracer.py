@@ -17,7 +17,7 @@ from ...devices import dispatch, registry
 from ...tensors import deliberate
 from ...tracing import opnames
 from ...tracing.context import Context
-from ...tracing.operands import Kinds, Operand
+from ...tracing.operands import Kinds, Operand, any_bad
 from ...tracing.ops import Op
 from ...tracing.recorder import Recorder
 from ...tracing.tracer import Tracer, current, wrap
@@ -27,7 +27,6 @@ from .calls import Call, Operator, describe, floats_in
 from .sites import Sites, is_clipping, is_loading
 
 _EXPAND = torch.ops.aten.expand.default
-_LARGEST_SAVED = 1 << 16  # Elements of an in-place op's input that are copied, for the finding.
 
 
 class TorchTracer(Tracer):
@@ -57,11 +56,9 @@ class TorchTracer(Tracer):
         if (role := operator.role) == "communication":
             self._before_collective(func, operator, args, kwargs)
         try:
-            arguments, before = Call.ordered(operator, args, kwargs), {}
-            for place in operator.saved:
-                for tensor in floats_in(arguments[place]):
-                    before[id(tensor)] = _saved(tensor)
-            call = Call(func, operator, arguments, before)
+            arguments = Call.ordered(operator, args, kwargs)
+            saved = [tensor for place in operator.saved for tensor in floats_in(arguments[place])]
+            call = Call(func, operator, arguments, calls.before_writing(saved))
             if role:
                 self._before(call, operator, arguments)
             watch = self._watch(arguments) if self.any_flags and role != "entry" else None
@@ -121,26 +118,37 @@ class TorchTracer(Tracer):
             kinds = Kinds.ALL if operator.name == "multinomial" else Kinds.NAN
             recorder.deciding(self._op(call, operator), kinds)
         elif role == "escape" and is_bad(first):
-            recorder.escaped(self._op(call, operator), call.inputs()[0])
+            recorder.escaped(op := self._op(call, operator), op.inputs[0])
 
     def look(self, call: Call, operator: Operator, result: Any) -> None:
-        if operator.per_item and isinstance(call.first(), (list, tuple)):
+        """All of an op's outputs are checked in one call, and if need be measured in another."""
+        tensors = call.outputs(result) + call.workspaces(result)
+        if not self.context.wants_every_op and not any_bad(tensors):
+            self.note_finite(tensors)
+            return
+        measured = dict(zip(map(id, tensors), calls.operands(tensors), strict=True))
+        if operator.per_item:
             for number in range(len(call.first())):
                 own = result[number : number + 1] if isinstance(result, (list, tuple)) else None
-                self._look_at(call.item(number), operator, own)
+                self._look_at(call.item(number), operator, own, measured)
         else:
-            self._look_at(call, operator, result)
+            self._look_at(call, operator, result, measured)
 
-    def _look_at(self, call: Call, operator: Operator, result: Any) -> None:
+    def note_finite(self, tensors: Sequence[Any]) -> None:
+        for tensor in filter(self.may_be_bad, tensors):
+            if calls.is_whole(tensor, storage := calls.storage_of(tensor)):
+                self.recorder.overwritten(storage)
+
+    def _look_at(
+        self, call: Call, operator: Operator, result: Any, measured: dict[int, Operand | None]
+    ) -> None:
         context, tensors = self.context, call.outputs(result)
-        if not context.wants_every_op and not any(map(is_bad, tensors)):
-            for tensor in filter(self.may_be_bad, tensors):
-                storage = calls.storage_of(tensor)
-                if tensor.numel() * tensor.element_size() >= storage.size:
-                    self.recorder.overwritten(storage)
-            return
-        pairs = [(t, each) for t in tensors if (each := calls.operand(t)) is not None]
+        pairs = [(t, each) for t in tensors if (each := measured[id(t)]) is not None]
         op, outputs = self._op(call, operator), [each for _, each in pairs]
+        workspaces = [x for t in call.workspaces(result) if (x := measured[id(t)]) and x.kinds]
+        if not (context.wants_every_op or workspaces or any(each.kinds for each in outputs)):
+            self.note_finite(tensors)
+            return
         if not outputs:
             return
         if any(each.kinds for each in outputs) and not operator.written and not op.enters:
@@ -150,7 +158,7 @@ class TorchTracer(Tracer):
         if context.options.skip_tensors or context.options.paddle_format:
             for tensor, each in pairs if operator.written else ():
                 each.name = context.names.of_parameter(tensor) or ""
-        self.recorder.saw(op, outputs)
+        self.recorder.saw(op, outputs, workspaces)
         for tensor, each in pairs:
             if each.kinds:
                 self._judge(tensor, each, op, operator, call)
@@ -198,8 +206,10 @@ class TorchTracer(Tracer):
         if operand is not None and operand.kinds and not self.may_be_bad([tensor]):
             base = compat.base_of(tensor) if isinstance(tensor, torch.Tensor) else None
             base = tensor if base is None else base
-            is_parameter = isinstance(base, torch.nn.Parameter)
-            if is_parameter or not deliberate.may_be_meant(operand.tally):
+            is_parameter, update = isinstance(base, torch.nn.Parameter), self.context.update
+            if state := update and (update.of_state(tensor) or update.of_state(base)):
+                operand.name, operand.is_optimizer_state = state, True
+            elif is_parameter or not deliberate.may_be_meant(operand.tally):
                 names = self.context.names
                 name = names.of_tensor(lambda each: each is base, self.looking("").site)
                 name = name or names.of_parameter(base)
@@ -270,8 +280,8 @@ class _Mode(compat.Mode):
             raise
         try:
             is_one = type(result) is torch.Tensor
-            any_bad = is_bad(result) if is_one else any(map(is_bad, floats_in(result)))
-            if any_bad or self._context.wants_every_op:
+            went_bad = is_bad(result) if is_one else any_bad(floats_in(result))
+            if went_bad or self._context.wants_every_op:
                 call = Call(func, operator, Call.ordered(operator, args, kwargs), {})
                 tracer.look(call, operator, result)
         except Exception as error:
@@ -288,15 +298,6 @@ def _unwraps_itself(cls: type) -> bool:
 def _is_tracked_view(tensor: Any) -> bool:
     is_view = isinstance(tensor, torch.Tensor) and compat.base_of(tensor) is not None
     return bool(is_view and tensor.requires_grad and torch.is_grad_enabled())
-
-
-def _saved(tensor: Any) -> Any:
-    """What an in-place op is about to overwrite: a copy, or if that is costly, its figures."""
-    earlier = calls.operand(tensor) if tensor.numel() > _LARGEST_SAVED else None
-    if earlier is None or earlier.kinds:
-        return tensor.clone()
-    earlier.forget_values()
-    return earlier
 
 
 @Shared

@@ -10,16 +10,14 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ...devices.protocol import Buffer
 from ...report import finding as findings
 from ...report.finding import Event, Finding
-from ..operands import Kinds, Operand
+from ..operands import LARGEST_MAPPED, Kinds, Map, Operand
 
 _MOST_TRAILS = 8  # In one allocation: each has a bit of an element's label.
 _MOST_CANDIDATES = 3
-_MOST_LABELS = 1 << 26
 _MOST_UNANCHORED = 4096
 
 
@@ -60,13 +58,13 @@ class Mark(NamedTuple):
 
     trail: Trail
     kinds: Kinds
-    where: NDArray[np.bool_] | None = None
+    where: Map | None = None
     """``None`` means every element of those kinds."""
 
 
 class _Entry(NamedTuple):
     marks: list[Mark]
-    labels: NDArray[np.uint8] | None
+    labels: Map | None
     """For each element of the allocation. Kept only if kinds cannot tell the trails apart."""
     watcher: object
 
@@ -113,22 +111,21 @@ class Ledger:
         kept = kept[:_MOST_TRAILS]
 
         count = storage.size // view.format.size if isinstance(view, Buffer) else 0
-        if not (_is_ambiguous(kept) and 0 < count <= _MOST_LABELS):
+        if not (_is_ambiguous(kept) and 0 < count <= LARGEST_MAPPED):
             labels = None
-        elif labels is None or len(labels) != count:
-            labels = np.full(count, (1 << earlier) - 1, np.uint8)
+        elif labels is None or labels.shape != (count,):
+            labels = operand.new_labels(count, (1 << earlier) - 1)
         elif dropped:
-            labels = np.right_shift(labels, dropped, dtype=np.uint8)
+            labels = labels >> dropped
         own = None if labels is None else _in_view(labels, operand)
         if own is not None:
             own[...] = 0
             for bit, mark in zip(bits, marks, strict=True):
-                own[... if mark.where is None else mark.where] |= 1 << bit & 0xFF
+                label = np.uint8(1 << bit & 0xFF)
+                own[...] = own | (label if mark.where is None else mark.where * label)
         self.put(storage.key, storage.anchor, kept, None if own is None else labels)
 
-    def put(
-        self, key: Hashable, anchor: Any, marks: list[Mark], labels: NDArray[np.uint8] | None = None
-    ) -> None:
+    def put(self, key: Hashable, anchor: Any, marks: list[Mark], labels: Map | None = None) -> None:
         entries = self.entries
         entries.pop(key, None)
         if anchor is None and len(entries) >= _MOST_UNANCHORED:
@@ -138,8 +135,12 @@ class Ledger:
         entries[key] = _Entry(marks, labels, watcher)
 
 
-def kinds_in(kind_map: NDArray[np.uint8], where: NDArray[np.bool_]) -> Kinds:
-    return Kinds(int(np.bitwise_or.reduce(kind_map[where], axis=None, initial=0)))
+def kinds_in(kind_map: Map, where: Map) -> Kinds:
+    chosen, kinds = (
+        where * np.uint8(Kinds.ALL) & kind_map,
+        (Kinds.NAN, Kinds.POS_INF, Kinds.NEG_INF),
+    )
+    return Kinds(sum(kind for kind in kinds if (chosen == kind).any()))
 
 
 def kinds_of(marks: Iterable[Mark]) -> Kinds:
@@ -165,16 +166,13 @@ def _is_whole(operand: Operand) -> bool:
     )
 
 
-def _in_view(labels: NDArray[np.uint8], operand: Operand) -> NDArray[np.uint8] | None:
+def _in_view(labels: Map, operand: Operand) -> Map | None:
     """The labels of the operand's own elements, in its shape."""
     view, storage = operand.view, operand.storage
     if not isinstance(view, Buffer) or storage is None:
         return None
     size = view.format.size
-    if storage.size // size != len(labels):
+    if labels.shape != (storage.size // size,):
         return None
-    try:
-        offset, strides = (view.address - storage.start) // size, [s // size for s in view.strides]
-        return np.ndarray(view.shape, np.uint8, labels, offset, strides)
-    except ValueError:
-        return None
+    offset, strides = (view.address - storage.start) // size, [s // size for s in view.strides]
+    return operand.own_labels(labels, offset, strides)

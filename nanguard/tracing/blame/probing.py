@@ -6,26 +6,23 @@ origin left in, what else is bad is that origin's. This needs no knowledge of an
 
 from __future__ import annotations
 
+import functools
 import itertools
+import operator
 from collections.abc import Hashable
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from ..operands import LARGEST_COPIED, Operand
+from ..operands import LARGEST_MAPPED, Map, Operand
 from ..ops import Op
 from .ledger import Mark, kinds_of
-
-Mask = NDArray[np.bool_]
 
 _MOST_SOURCES = 4
 
 
 class Shares(NamedTuple):
-    kind_map: NDArray[np.uint8]
-    own: Mask
-    of_source: dict[Hashable, Mask]
+    kind_map: Map
+    own: Map
+    of_source: dict[Hashable, Map]
 
 
 def divide(op: Op, output: Operand, number: int, found: list[list[Mark]]) -> Shares | None:
@@ -38,13 +35,13 @@ def divide(op: Op, output: Operand, number: int, found: list[list[Mark]]) -> Sha
         return None  # A mask that is passed on, as in every step of a healthy run.
     if len(sources) == 1 and any(each.count == each.stats.numel > 1 for each in op.inputs):
         return None
-    if any(each.stats.numel > LARGEST_COPIED for each in (output, *op.inputs)):
+    if any(each.stats.numel > LARGEST_MAPPED for each in (output, *op.inputs)):
         return None
 
     real, without_any = output.kind_map(), _run_with(op, number, found, None)
     if real is None or without_any is None or without_any.shape != real.shape:
         return None
-    own = np.asarray((real != 0) & (without_any == real))
+    own = (real != 0) & (without_any == real)
     passed_on = (real != 0) & ~own
     runs = [real if len(sources) == 1 else _run_with(op, number, found, s) for s in sources]
     alone = [run for run in runs if run is not None and run.shape == real.shape]
@@ -52,17 +49,15 @@ def divide(op: Op, output: Operand, number: int, found: list[list[Mark]]) -> Sha
         return None
 
     # An origin that gives the very same value by itself rules out those that do not.
-    settled = np.any([run == real for run in alone], axis=0)
-    unclaimed = np.all([run == 0 for run in alone], axis=0)
+    settled = functools.reduce(operator.or_, (run == real for run in alone))
+    unclaimed = functools.reduce(operator.and_, (run == 0 for run in alone))
     masks = [passed_on & (unclaimed | (run == real) | ((run != 0) & ~settled)) for run in alone]
     return Shares(real, own, dict(zip(sources, masks, strict=True)))
 
 
-def _run_with(
-    op: Op, number: int, found: list[list[Mark]], source: Hashable
-) -> NDArray[np.uint8] | None:
+def _run_with(op: Op, number: int, found: list[list[Mark]], source: Hashable) -> Map | None:
     """The kinds of an output, when only the bad values from one source are left in the inputs."""
-    masks: list[Mask | None] = []
+    masks: list[Map | None] = []
     for operand, marks in zip(op.inputs, found, strict=True):
         if not marks:
             masks.append(None)
@@ -73,7 +68,7 @@ def _run_with(
         for trail, kinds, where in marks:
             if trail.source == source:
                 mask = mask & ~((kind_map & int(kinds) != 0) if where is None else where)
-        masks.append(np.asarray(mask))
+        masks.append(mask[...])  # NumPy has made a scalar of one with no axes.
     try:
         return op.probe(masks)[number].kind_map() if op.probe else None
     except Exception:  # The stand-in values need not suit the op.

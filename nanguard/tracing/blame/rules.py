@@ -10,13 +10,12 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import itertools
 import re
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
-
-import numpy as np
 
 from ...devices.protocol import Index, Tally
 from ...report import finding as findings
@@ -25,11 +24,11 @@ from ...tensors import deliberate
 from ...tensors.views import unravel
 from .. import causes, opnames
 from ..context import Context
-from ..operands import Kinds, Operand, Storage
+from ..operands import Kinds, Map, Operand, Storage
 from ..ops import Op
 from . import origins, probing
 from .ledger import Ledger, Mark, Trail, kinds_in, kinds_of
-from .probing import Mask, Shares
+from .probing import Shares
 
 _FILLS = re.compile(
     r"full|fill|where|select|scalar_tensor|pad|put|scatter|set_?(item|value)|threshold|broadcast"
@@ -64,12 +63,20 @@ class Blame:
             return self._entered(op, output, output.kinds)
         found = [self.marks_of(each, op) for each in op.inputs]
         marks = [*itertools.chain(*found)]
-        shares = probing.divide(op, output, number, found)
-        return (
-            self._by_kind(op, output, marks)
-            if shares is None
-            else self._by_place(op, output, marks, shares)
-        )
+        with contextlib.suppress(MemoryError):  # A device may have no room to run the op again.
+            if (shares := probing.divide(op, output, number, found)) is not None:
+                return self._by_place(op, output, marks, shares)
+        return self._by_kind(op, output, marks)
+
+    def of_workspace(self, op: Op, workspace: Operand, results: Sequence[Mark]) -> list[Mark]:
+        """It shares the NaN of the op's true results. Its Inf is padding, and so like a mask."""
+        marks = [Mark(m.trail, Kinds.NAN) for m in results if m.kinds & workspace.kinds & Kinds.NAN]
+        for kinds, is_mask in (Kinds.NAN, False), (Kinds.INF, True):
+            if rest := workspace.kinds & kinds & ~kinds_of(marks):
+                flags = {"intended": is_mask, "tolerated": is_mask}
+                trail = self.trail(op, workspace, rest, causes.WORKSPACE, phase=None, **flags)
+                marks.append(Mark(trail, rest))
+        return marks
 
     def marks_of(self, operand: Operand, op: Op) -> list[Mark]:
         """Every bad value of a tensor that ``op`` is using has at least one of these."""
@@ -97,6 +104,10 @@ class Blame:
     def has_known_origin(self, storage: Storage) -> bool:
         marks = entry.marks if (entry := self.ledger.entries.get(storage.key)) else []
         return any(mark.trail.origin.code not in causes.FORESEEN for mark in marks)
+
+    def is_uninitialised(self, storage: Storage) -> bool:
+        marks = entry.marks if (entry := self.ledger.entries.get(storage.key)) else []
+        return {mark.trail.origin.code for mark in marks} == {causes.UNINITIALISED.code}
 
     def inherit(self, op: Op, output: Operand, twin: Operand) -> list[Mark]:
         """A compiled call's result gets the marks of the same result made op by op."""
@@ -136,16 +147,16 @@ class Blame:
         is_silent = self._context.is_skipped(op, output, phase)
         return Trail(origin, next(self._serials), intended, tolerated, is_silent)
 
-    def made(self, op: Op, output: Operand, kinds: Kinds, where: Mask | None = None) -> Trail:
+    def made(self, op: Op, output: Operand, kinds: Kinds, where: Map | None = None) -> Trail:
         """The op is the origin."""
         index = _first(output, kinds, where)
         if where is not None and index is not None and (kind_map := output.kind_map()) is not None:
             kinds = Kinds(int(kind_map[index]))
         evidence = causes.Evidence(op, output, kinds, index, self._context.lost_epsilon)
-        return self.trail(op, output, kinds, causes.explain(evidence))
+        return self.trail(op, output, kinds, self._bad_rate(op) or causes.explain(evidence))
 
     def turned(
-        self, trail: Trail, op: Op, output: Operand | None, where: Mask | None = None
+        self, trail: Trail, op: Op, output: Operand | None, where: Map | None = None
     ) -> Trail:
         """The op made NaN out of this trail's Inf."""
         if trail.intended and output is not None:
@@ -188,10 +199,10 @@ class Blame:
             nan, inf = (
                 next((m.trail for m in mine if m.kinds & k), None) for k in (Kinds.NAN, Kinds.INF)
             )
-            if (nans := np.asarray(where & (real == Kinds.NAN))).any():
+            if (nans := where & (real == Kinds.NAN)).any():
                 trail = nan or self.turned(mine[0].trail, op, output, nans)
                 result.append(Mark(trail, Kinds.NAN, nans))
-            if (infs := np.asarray(where & (real > Kinds.NAN))).any():
+            if (infs := where & (real > Kinds.NAN)).any():
                 result.append(Mark(inf or mine[0].trail, kinds_in(real, infs), infs))
         if kinds := kinds_in(real, shares.own):
             result.append(Mark(self.made(op, output, kinds, shares.own), kinds, shares.own))
@@ -228,6 +239,8 @@ class Blame:
     def _input(
         self, op: Op, operand: Operand, kinds: Kinds, related: list[Loose], **flags: bool
     ) -> Trail:
+        if not operand.name and (cause := self._bad_rate(op)):
+            return self.trail(op, None, kinds, cause)
         if operand.is_number and op.inputs:
             phase = None if any(not each.is_number for each in op.inputs) else "input"
             return self.trail(op, None, kinds, causes.written(kinds), phase=phase, **flags)
@@ -241,6 +254,11 @@ class Blame:
         )
         trail = self.trail(op.as_entry(), operand, kinds, cause, phase="input", **flags)
         return trail.rivalled_by([each.trail for each in related])
+
+    def _bad_rate(self, op: Op) -> causes.Cause | None:
+        update = self._context.update
+        found = update.bad_rate if update and op.phase == "optimizer" else None
+        return causes.bad_rate(*found) if found else None
 
 
 def _with_only(infinite: Kinds, tally: Tally) -> Tally:
@@ -275,12 +293,12 @@ def _with_figures(trail: Trail, operand: Operand) -> Trail:
     return dataclasses.replace(trail, origin=origin)
 
 
-def _first(operand: Operand, kinds: Kinds, where: Mask | None) -> Index | None:
+def _first(operand: Operand, kinds: Kinds, where: Map | None) -> Index | None:
     if where is None and operand.kinds != kinds and (kind_map := operand.kind_map()) is not None:
         where = kind_map & int(kinds) != 0
     if where is None:
         return operand.stats.first_bad
-    return unravel(int(np.argmax(where)), operand.stats.shape)
+    return unravel(int(where.argmax()), operand.stats.shape)
 
 
 def _distinct(marks: Sequence[Mark]) -> list[Trail]:

@@ -2,7 +2,16 @@
 
 from .cause import Cause, Code
 from .evidence import Evidence
-from .origins import FORESEEN, ONLY_COMPILED, RECEIVED, UNINITIALISED, bad_input, written
+from .origins import (
+    FORESEEN,
+    ONLY_COMPILED,
+    RECEIVED,
+    UNINITIALISED,
+    WORKSPACE,
+    bad_input,
+    bad_rate,
+    written,
+)
 from .rules import explain, from_signal, turning
 
 __all__ = [
@@ -10,10 +19,12 @@ __all__ = [
     "ONLY_COMPILED",
     "RECEIVED",
     "UNINITIALISED",
+    "WORKSPACE",
     "Cause",
     "Code",
     "Evidence",
     "bad_input",
+    "bad_rate",
     "explain",
     "from_signal",
     "turning",

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from typing import Any
-
-import numpy as np
 
 from ...devices.formats import FORMATS, range_of
 from ...devices.protocol import Index
@@ -33,13 +30,15 @@ class Evidence:
             self.kernel, self.at, self.inputs = "div", self.at[::-1], self.inputs[::-1]
 
     def _value(self, operand: Operand) -> Any:
-        array = operand.array()
-        if array is None or self.index is None:
+        shape, whole = operand.stats.shape, self.output.stats.shape
+        added = len(whole) - len(shape)
+        if self.index is None or added < 0:
             return None
-        with contextlib.suppress(ValueError):
-            value = np.broadcast_to(array, self.output.stats.shape)[self.index]
-            return complex(value) if array.dtype.kind == "c" else float(value)
-        return None
+        axes = list(zip(shape, whole[added:], self.index[added:], strict=True))
+        if any(own not in (1, extent) for own, extent, _ in axes):
+            return None
+        values = operand.row(tuple(0 if own == 1 else i for own, _, i in axes))
+        return values[0] if values else None
 
     def value(self, place: int) -> float:
         """An input at the bad position; NaN, which fails every test, if that is not known."""
@@ -82,11 +81,10 @@ class Evidence:
         if self.at and None not in self.at:
             operands = ", ".join(map(number, self.at))
             return f"{at}{opnames.plain(self.op.kernel)}({operands}) = {number(result)}"
-        array = self.output.array()
-        if array is None or not self.index or array.dtype.kind == "c":
+        if not self.index or isinstance(result, complex):
             return ""
         *row, last = self.index
         start = max(last - 2, 0)
-        texts = [number(float(value)) for value in array[tuple(row)][start : last + 3]]
+        texts = list(map(number, self.output.row((*row, start), last + 3 - start) or ()))
         texts[last - start] = f"[{texts[last - start]}]"
         return f"{at}the result and its neighbours are  {'  '.join(texts)}"

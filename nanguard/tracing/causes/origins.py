@@ -6,13 +6,18 @@ from ...base.errors import quoted
 from ...devices.protocol import Index
 from ...report.render.summary import plural
 from ..operands import Kinds, Operand
-from ..ops import Op
+from ..ops import Kernel, Op
 from .cause import Cause, Code
 
 UNINITIALISED = Cause(
     Code.UNINITIALISED,
-    "this memory was never initialised, and happened to hold such values",
+    "no op was seen to write these values, so this memory was probably never initialised",
     "fill it before it is read, or make it with zeros; a parameter needs an init call",
+)
+WORKSPACE = Cause(
+    Code.UNKNOWN,
+    "it is in a workspace that this op keeps for its backward pass, where it may be only padding",
+    "use only the part of that result which belongs to real rows",
 )
 RECEIVED = Cause(
     Code.OTHER_RANK,
@@ -36,6 +41,23 @@ def opaque(op: Op) -> Cause:
     )
 
 
+def in_kernel(op: Op) -> Cause:
+    what = f"{op.kernel}, whose own operations ran untraced"
+    finite = "" if any(each.kinds for each in op.inputs) or not op.inputs else "finite"
+    if op.foreign is Kernel.SEEN:
+        text = f"it arose inside {what}" + (finite and ". Its inputs were finite")
+    else:
+        text = f"no traced op wrote it, so it probably arose inside {what}"
+        text += finite and ". The inputs that could be found were finite"
+    hint = "compare it with plain operations on the same inputs, and see that it fills its output"
+    return Cause(Code.UNTRACED, text, hint)
+
+
+def bad_rate(name: str, rate: float) -> Cause:
+    text = f"the learning rate for {name} is {rate}"
+    return Cause(Code.BAD_LEARNING_RATE, text, "check the schedule")
+
+
 def written(kinds: Kinds) -> Cause:
     hint = "use a finite value, or keep these elements out of what follows"
     return Cause(Code.GIVEN_AS_VALUE, f"{kinds.word()} was given as a value, not computed", hint)
@@ -47,6 +69,12 @@ def bad_input(
     stats = operand.stats
     count = stats.num_nan if kinds & Kinds.NAN else stats.num_inf
     found = f"{count:,} {kinds.word()} among its {plural(stats.numel, 'value')}"
+    if operand.is_optimizer_state:
+        return Cause(
+            Code.BAD_OPTIMIZER_STATE,
+            f"the optimizer's {operand.name} was bad before this step, with {found}",
+            "check the optimizer's settings, and any state that was loaded into it",
+        )
     if operand.name:
         return Cause(
             Code.BAD_WEIGHTS,

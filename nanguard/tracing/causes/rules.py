@@ -10,6 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ...report.render.summary import number, plural
+from ...tensors.views import unravel
 from ..operands import Kinds
 from . import origins, slopes
 from .cause import Cause, Code
@@ -191,12 +192,13 @@ def _masked_row(e: Evidence) -> Cause | None:
     if not e.is_nan or not any(word in e.kernel for word in _SOFTMAXES):
         return None
     for tensor in e.tensors:
-        array = tensor.array() if tensor.kinds & Kinds.NEG_INF else None
-        if array is not None and array.ndim:
-            rows = np.all(array == -_INF, axis=e.op.settings.get("dim", -1))
-            if rows.any():
-                first = f" (the first is {np.argwhere(rows)[0].tolist()})" if rows.ndim else ""
-                text = f"{plural(int(rows.sum()), 'fully masked row')} of {rows.size:,}{first}"
+        kind_map = tensor.kind_map() if tensor.kinds & Kinds.NEG_INF else None
+        if kind_map is not None and kind_map.shape:
+            rows = (kind_map == Kinds.NEG_INF).all(e.op.settings.get("dim", -1))
+            if count := int(rows.sum()):
+                index = list(unravel(int(rows.argmax()), rows.shape))
+                first = f" (the first is {index})" if index else ""
+                text = f"{plural(count, 'fully masked row')} of {math.prod(rows.shape):,}{first}"
                 return Cause(
                     Code.MASKED_ROW,
                     f"{text}: with every score at -Inf, softmax is 0/0",
@@ -330,6 +332,8 @@ def explain(evidence: Evidence) -> Cause:
     if evidence.op.is_opaque:
         return origins.opaque(evidence.op)
     with np.errstate(all="ignore"):
+        if evidence.op.foreign:
+            return origins.in_kernel(evidence.op)._replace(values=evidence.summary())
         cause = next(filter(None, (test(evidence) for test in _CAUSES)), _UNKNOWN)
         return cause._replace(values=evidence.summary())
 
