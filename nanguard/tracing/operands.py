@@ -85,9 +85,9 @@ class Operand:
         """Some values along the last axis, from ``index`` on. No others leave a device."""
         if (buffer := self._buffer()) is None:
             return None
-        if buffer.device != "cpu" and buffer.numel > _LARGEST_COPIED:
-            if not any(backend.takes_views for backend in registry.backends_of(buffer)):
-                return None
+        is_large = buffer.device != "cpu" and buffer.numel > _LARGEST_COPIED
+        if is_large and not any(backend.takes_views for backend in registry.backends_of(buffer)):
+            return None
         buffer = dispatch.addressable(buffer)
         offset = sum(i * step for i, step in zip(index, buffer.strides, strict=True))
         part = buffer._replace(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from ..report import Report
 from ..report.finding import Finding
@@ -16,6 +16,9 @@ from .harm import Harm, Harms
 from .operands import Kinds, Operand, Storage
 from .ops import Op
 from .output import Output
+
+Origins: TypeAlias = Sequence[Mark]
+"""Of some bad values. A tracer only hands them back, and they keep no tensor alive."""
 
 _SMALLEST_FLOAT16_EPSILON = 2.0**-25
 
@@ -59,8 +62,18 @@ class Recorder:
             self._context.lost_epsilon = number
 
     def moved(self, op: Op, output: Operand) -> None:
-        """An op that the tracer ran itself, or only suspects. It is not reported by itself."""
+        """An op that the tracer ran on the program's behalf. It is never reported."""
         self._blame.ledger.write(output, self._blame.follow(op, output, 0))
+
+    def origins(self, op: Op, inputs: Iterable[Operand]) -> Origins:
+        """For an op whose output will be seen only later, when these inputs may be gone."""
+        return [Mark(m.trail, m.kinds) for each in inputs for m in self._blame.marks_of(each, op)]
+
+    def inferred(self, op: Op, output: Operand, earlier: Origins) -> None:
+        """An op that must have run, since its output has been written."""
+        marks = self._blame.follow(op, output, 0, earlier) if output.kinds else []
+        self._blame.ledger.write(output, marks)
+        self._context.bad_outputs += bool(marks)
 
     def compiled(self, op: Op, output: Operand, twin: Operand) -> None:
         """A compiled call's bad result, and the same result from running its ops one by one."""
@@ -94,10 +107,10 @@ class Recorder:
         """Fresh memory, which may hold anything."""
         self._blame.foresee(op, causes.UNINITIALISED, storages)
 
-    def receiving(self, op: Op, storages: Iterable[Storage]) -> None:
-        """The memory of a collective, whose result has yet to arrive."""
+    def receiving(self, op: Op, storages: Iterable[Storage], sent: Origins) -> None:
+        """The memory of a collective, whose result has yet to arrive. What was sent comes back."""
         foreign = (each for each in storages if not self._blame.has_known_origin(each))
-        self._blame.foresee(op, causes.RECEIVED, foreign)
+        self._blame.foresee(op, causes.RECEIVED, foreign, sent)
 
     def escaped(self, op: Op, operand: Operand) -> None:
         """A bad tensor was turned into Python's or NumPy's values."""
@@ -125,12 +138,14 @@ class Recorder:
         harm = next(self._of_inputs(op, what, Kinds.ALL), None)
         return harm and functools.partial(self._crashes.blame_index, harm)
 
-    def sending(self, op: Op) -> None:
+    def sending(self, op: Op) -> Origins:
         """A collective with a marked input. Its buffer for the result may hold any garbage."""
         if self._harms.sent is None:
             harms = self._of_inputs(op, "was sent to the other ranks", Kinds.ALL)
             own = (harm for harm in harms if harm.finding.code not in causes.FORESEEN)
             self._harms.sent = next(own, None)
+        known = (x for x in op.inputs if x.storage and self._blame.has_known_origin(x.storage))
+        return [mark for mark in self.origins(op, known) if not mark.trail.tolerated]
 
     def clipping_by(self, op: Op, norm: Operand) -> None:
         what, harms = (

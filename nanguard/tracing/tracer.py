@@ -43,6 +43,9 @@ class Tracer(ABC):
         """A tracer that sees every write can tell without reading it."""
         return True
 
+    def after_backward(self) -> None:  # noqa: B027
+        """For gradients that were written where it could not see, and that no op has read."""
+
     def leaves(self, roots: Sequence[Any]) -> Iterable[Any]:
         """The tensors that a backward pass from these has given gradients to."""
         return ()

@@ -69,6 +69,8 @@ class TrainingWatcher(Listener):
 
     @_heard("backward")
     def after_backward(self, roots: Sequence[Any]) -> None:
+        for each in list(self._tracers.values()):
+            each.after_backward()
         if self._context.backward_went_bad() or self._context.gaps.events:
             leaves = [leaf for each in list(self._tracers.values()) for leaf in each.leaves(roots)]
             self._leaves = list(map(weakref.ref, leaves))

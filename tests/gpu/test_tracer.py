@@ -1,6 +1,7 @@
 """The tracer's torch programs, with the device as torch's default."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 import nanguard as ng
 from support import programs
+from support.findings import what_it_says
 from support.programs import faulty, healthy, remedied, reported  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -38,8 +40,18 @@ def draw_on_the_cpu(device, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "uniform_", fill)
 
 
+def explain_on_the_cpu(program):
+    """With the list ops that optimizers choose on a device."""
+    with pytest.MonkeyPatch.context() as patch:
+        module = sys.modules["torch.optim.optimizer"]
+        patch.setattr(module, "_get_foreach_kernels_supported_devices", lambda: ["cpu"])
+        return ng.explain(program)
+
+
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.__name__)
 def test_verdict(program, device, monkeypatch):
+    # Only the simulated device has the CPU's kernels and random numbers, and so its very figures.
+    on_the_cpu = explain_on_the_cpu(program) if device == "sim" else None
     if device == "sim" and program is faulty.sparse_gradient:
         pytest.skip("the simulated device has no sparse tensors")
     monkeypatch.setattr(healthy, "MASKED", copy.deepcopy(healthy.MASKED).to(device))
@@ -53,8 +65,11 @@ def test_verdict(program, device, monkeypatch):
     with torch.device(device):
         # Untraced as well, because `explain` may stop a program before it returns.
         assert {tensor.device.type for tensor in tree_leaves(program())} == {device}
-        problem = programs.judge(program, ng.explain)
+        finding = ng.explain(program)
+    problem = programs.judge(program, lambda _: finding)
     assert problem is None, problem
+    if device == "sim":
+        assert what_it_says(finding) == what_it_says(on_the_cpu)
 
 
 def test_cond_keeps_its_gradients(device):

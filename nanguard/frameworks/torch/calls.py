@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -14,8 +15,10 @@ from ...base.errors import UnreadableError
 from ...tensors.measure import measure
 from ...tensors.views import View
 from ...tracing import opnames
-from ...tracing.operands import Operand, Storage
+from ...tracing.operands import Kinds, Operand, Storage
 from . import compat, maps, memory
+
+T = TypeVar("T")
 
 _EMPTY = {
     "empty",
@@ -58,6 +61,21 @@ _LARGEST_SAVED = 1 << 16  # Elements of an in-place op's input that are copied, 
 _NUMBER_TYPES = ("number", "Optional[number]", "Tensor", "List[number]")
 
 
+class Refused(NamedTuple):
+    """The bad values that an op checks for, in its first few inputs."""
+
+    inputs: int
+    kinds: Kinds
+
+
+_REFUSED = {
+    "binary_cross_entropy": Refused(2, Kinds.ALL),
+    "bernoulli": Refused(1, Kinds.ALL),
+    "multinomial": Refused(1, Kinds.ALL),
+    "poisson": Refused(1, Kinds.NAN | Kinds.NEG_INF),
+}
+
+
 class Operator(NamedTuple):
     name: str
     plain: bool
@@ -77,6 +95,8 @@ class Operator(NamedTuple):
     repeatable: bool = False
     per_item: bool = False
     """It does the same to each item of its lists."""
+    refuses: Refused | None = None
+    casts: bool = False
     has_workspaces: bool = False
     """Its results after the first are only for its backward pass."""
 
@@ -124,7 +144,7 @@ def describe(func: Any) -> Operator:
         unread.append(0)
     return Operator(
         name.lstrip("_"),
-        plain=not (written or role),
+        plain=not (written or role or short in _REFUSED),
         is_view=is_view or namespace in ("profiler", "prim"),
         written=tuple(written),
         unread=tuple(unread),
@@ -142,6 +162,8 @@ def describe(func: Any) -> Operator:
         or (per_item and short not in _NOT_POINTWISE_ON_LISTS),
         repeatable=namespace == "aten" and torch.Tag.nondeterministic_seeded not in func.tags,
         per_item=per_item,
+        refuses=_REFUSED.get(short) if namespace == "aten" else None,
+        casts=opnames.canonical(name) == "cast" or short == "type_as",
         has_workspaces=namespace == "aten" and bool(_HAS_WORKSPACES.fullmatch(short)),
     )
 
@@ -211,6 +233,17 @@ def storage_of(tensor: Any) -> Storage:
         return Storage(id(tensor), 0, 0, tensor)
 
 
+class ByStorage(dict[Hashable, tuple[T, Callable[[], Any]]]):
+    """Notes that end with their storages. To ask whether there are any runs no Python code."""
+
+    def put(self, storage: Storage, note: T) -> None:
+        key = storage.key
+        self[key] = note, weakref.ref(storage.anchor, lambda _: self.pop(key, None))
+
+    def of(self, storage: Storage) -> T | None:
+        return entry[0] if (entry := self.get(storage.key)) else None
+
+
 class Call:
     """The arguments of one call, by their places in the schema."""
 
@@ -218,7 +251,7 @@ class Call:
         self, func: Any, operator: Operator, arguments: list[Any], before: dict[int, Any]
     ) -> None:
         """``before`` has, by ``id``, a copy or the Operand of each tensor that has been written."""
-        self._func, self._operator, self._arguments, self._before = (
+        self._func, self._operator, self.arguments, self._before = (
             func,
             operator,
             arguments,
@@ -232,12 +265,12 @@ class Call:
     def item(self, number: int) -> Call:
         """The call that a list operator makes for one of its items."""
         own = [
-            a[number : number + 1] if isinstance(a, (list, tuple)) else a for a in self._arguments
+            a[number : number + 1] if isinstance(a, (list, tuple)) else a for a in self.arguments
         ]
         return Call(self._func, self._operator, own, self._before)
 
     def outputs(self, result: Any, arguments: list[Any] | None = None) -> list[Any]:
-        arguments = self._arguments if arguments is None else arguments
+        arguments = self.arguments if arguments is None else arguments
         written = [t for place in self._operator.written for t in floats_in(arguments[place])]
         result = result[0] if self._operator.has_workspaces and result else result
         return list({id(tensor): tensor for tensor in (*floats_in(result), *written)}.values())
@@ -245,21 +278,32 @@ class Call:
     def workspaces(self, result: Any) -> list[Any]:
         return list(floats_in(result[1:])) if self._operator.has_workspaces else []
 
+    def read(self) -> list[Any]:
+        """The arguments whose values it uses."""
+        return [a for place, a in enumerate(self.arguments) if place not in self._operator.unread]
+
+    def named(self, names: Sequence[str]) -> list[Any]:
+        pairs = enumerate(zip(self._operator.names, self.arguments, strict=False))
+        return [
+            a for place, (name, a) in pairs if name in names and place not in self._operator.unread
+        ]
+
     def first(self) -> Any:
-        return self._arguments[0]
+        return self.arguments[0]
 
     def writes(self, tensor: Any) -> bool:
         return any(tensor is each for each in self.outputs(None))
 
     def settings(self) -> dict[str, Any]:
-        pairs = zip(self._operator.names, self._arguments, strict=False)
+        pairs = zip(self._operator.names, self.arguments, strict=False)
         return {name: value for name, value in pairs if type(value) is int}
 
     @functools.cached_property
     def _read(self) -> list[tuple[int, int | None, Operand]]:
         """Each input's argument, its place in that if it is a list, and its operand."""
-        found, pending = [], {}
-        for place, argument in enumerate(self._arguments):
+        found: list[tuple[int, int | None, Any]] = []
+        pending = {}
+        for place, argument in enumerate(self.arguments):
             if place in self._operator.unread:
                 continue
             items = (
@@ -283,13 +327,11 @@ class Call:
 
     def tensors(self) -> list[Any]:
         """What ``inputs`` were made from."""
-        return [
-            self._arguments[p] if n is None else self._arguments[p][n] for p, n, _ in self._read
-        ]
+        return [self.arguments[p] if n is None else self.arguments[p][n] for p, n, _ in self._read]
 
     def again(self, masks: Sequence[Any]) -> list[Any]:
         """Runs it on copies, with 1 in place of the masked elements."""
-        arguments = self._copied(self._arguments)
+        arguments = self._copied(self.arguments)
         for (place, within, _), mask in zip(self._read, masks, strict=True):
             holder, key = (arguments, place) if within is None else (arguments[place], within)
             if mask is not None and isinstance(holder[key], torch.Tensor):

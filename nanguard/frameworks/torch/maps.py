@@ -30,7 +30,7 @@ def _plain(value: Any) -> Any:
     return int(value) if isinstance(value, (Kinds, np.integer)) else value
 
 
-def _method(function: Callable[..., Any]) -> Callable[..., Any]:
+def _method(function: Any) -> Callable[..., Any]:
     return lambda *args: _run(function, *args)
 
 

@@ -79,7 +79,9 @@ def _tracer() -> Any:
     return next(ours, _local.suspended)
 
 
-def _wrapped(original: Any, around: Any) -> Any:
+def wrapped(original: Any, around: Any) -> Any:
+    """Under our mode, it calls ``around(tracer, original, *args)``."""
+
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if (tracer := _tracer()) is None:
@@ -106,9 +108,9 @@ def _hooks(undo: Undo) -> None:
         (compat.HigherOrderOperator, "dispatch", _higher_order),
         (torch.Tensor, "as_subclass", _unseen),
     ):
-        patching.replace(undo, owner, name, _wrapped(getattr(owner, name), around))
+        patching.replace(undo, owner, name, wrapped(getattr(owner, name), around))
     patching.replace(
-        undo, torch.Tensor, "__new__", staticmethod(_wrapped(torch.Tensor.__new__, _new))
+        undo, torch.Tensor, "__new__", staticmethod(wrapped(torch.Tensor.__new__, _new))
     )
 
 

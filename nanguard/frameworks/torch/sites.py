@@ -133,7 +133,7 @@ class Sites:
 def _custom_function() -> tuple[str, FrameType | None] | None:
     """The name of the autograd.Function whose forward is running, and the frame that called it."""
     for frame in stack.frames():
-        if (name := _function_with(code := frame.f_code)) is not None:
+        if (name := function_with(code := frame.f_code)) is not None:
             context = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
             if isinstance(context, torch.autograd.function.FunctionCtx):  # Classes can share code.
                 name = type(context).__name__.removesuffix("Backward")
@@ -142,7 +142,7 @@ def _custom_function() -> tuple[str, FrameType | None] | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def _function_with(forward: CodeType) -> str | None:
+def function_with(forward: CodeType) -> str | None:
     """``Function.apply`` itself may be native code, which leaves no frame."""
     for cls in patching.definers(torch.autograd.Function, "forward"):
         if getattr(inspect.unwrap(vars(cls)["forward"]), "__code__", None) is forward:

@@ -19,11 +19,13 @@ from ...tracing import opnames
 from ...tracing.context import Context
 from ...tracing.operands import Kinds, Operand, any_bad
 from ...tracing.ops import Op
-from ...tracing.recorder import Recorder
+from ...tracing.recorder import Origins, Recorder
 from ...tracing.tracer import Tracer, current, wrap
 from ...training.values import is_bad
-from . import calls, compat, graphs, modes
+from . import calls, compat, graphs, modes, triton_kernels
+from .allocations import Allocations
 from .calls import Call, Operator, describe, floats_in
+from .refusals import Refusals, is_integer
 from .sites import Sites, is_clipping, is_loading
 
 _EXPAND = torch.ops.aten.expand.default
@@ -33,18 +35,26 @@ class TorchTracer(Tracer):
     def __init__(self, context: Context, recorder: Recorder) -> None:
         super().__init__(context, recorder)
         self.sites = Sites(context.names)
+        self.allocations = Allocations(recorder, self._read)
+        self.refusals = Refusals(recorder, self._op)
         self.any_flags = registry.any_loaded(dispatch.has_overflow_flag)
 
     def start(self, undo: Undo, *, first: bool) -> None:
         if first:
             _hooks(undo)
         modes.push(undo, _Mode(self), first=first)
+        if first:  # Now, since torch's compiler has imported Triton if it is installed.
+            triton_kernels.hooks(undo)
 
     def operand(self, tensor: Any) -> Operand | None:
         if not isinstance(tensor, torch.Tensor):
             return None
         with modes.suspended() if self.sees_ops else contextlib.nullcontext():
-            return self._named(calls.operand(tensor), tensor)
+            return self.named(calls.operand(tensor), tensor)
+
+    def _read(self, tensors: list[Any]) -> list[Operand]:
+        pairs = zip(calls.operands(tensors), tensors, strict=True)
+        return [each for pair in pairs if (each := self.named(*pair))]
 
     def looking(self, name: str) -> Op:
         if not self.sees_ops:
@@ -53,17 +63,26 @@ class TorchTracer(Tracer):
 
     def run(self, func: Any, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         """Runs an operator that needs more than a look at its results."""
-        if (role := operator.role) == "communication":
-            self._before_collective(func, operator, args, kwargs)
+        role, refusals, refusal = operator.role, self.refusals, None
+        sent = (
+            self._before_collective(func, operator, args, kwargs) if role == "communication" else ()
+        )
         try:
             arguments = Call.ordered(operator, args, kwargs)
+            for place in operator.written if self.allocations.pending else ():
+                reads = place in operator.saved
+                self.allocations.before_writing(floats_in(arguments[place]), reads=reads)
             saved = [tensor for place in operator.saved for tensor in floats_in(arguments[place])]
             call = Call(func, operator, arguments, calls.before_writing(saved))
             if role:
                 self._before(call, operator, arguments)
+            if operator.refuses or refusals.suspects:
+                refusal = refusals.in_place_of(call, operator)
             watch = self._watch(arguments) if self.any_flags and role != "entry" else None
         except Exception as error:
             return self.run_untraced(operator.name, error, lambda: func(*args, **kwargs), floats_in)
+        if refusal is not None:
+            raise refusal
 
         try:
             result = func(*args, **kwargs)
@@ -73,10 +92,16 @@ class TorchTracer(Tracer):
         try:
             if 0 in operator.written and _is_tracked_view(args[0]):  # A CopySlices node is next.
                 self.sites.record(operator.name, compat.next_node_number() + 1)
-            if role in ("empty", "communication"):
-                storages = map(calls.storage_of, floats_in(result if role == "empty" else args))
-                tell = self.recorder.allocated if role == "empty" else self.recorder.receiving
-                tell(self.looking(operator.name), storages)
+            if refusals.suspects or (operator.casts and is_integer(result)):
+                refusals.follow(call, operator, result)
+            if role == "empty":
+                for tensor in floats_in(result):
+                    op = self.looking(operator.name)
+                    self.recorder.allocated(op, [calls.storage_of(tensor)])
+                    self.allocations.add(op, tensor)
+            elif role == "communication":
+                storages = map(calls.storage_of, floats_in(args))
+                self.recorder.receiving(self.looking(operator.name), storages, sent)
             elif operator.written == (0,) and result is args[0] and watch is None:
                 if self.context.wants_every_op or is_bad(result) or self.may_be_bad(result):
                     self.look(call, operator, result)
@@ -100,14 +125,19 @@ class TorchTracer(Tracer):
                 self.failed(name, error, floats_in(result))
         return result
 
-    def _before_collective(self, func: Any, operator: Operator, args: Any, kwargs: Any) -> None:
+    def _before_collective(self, func: Any, operator: Operator, args: Any, kwargs: Any) -> Origins:
         """What is sent is noted first, since a replay may go no further."""
+        sent: Origins = ()
         try:
             if self.may_be_bad(arguments := Call.ordered(operator, args, kwargs)):
-                self.recorder.sending(self._op(Call(func, operator, arguments, {}), operator))
+                self.allocations.before_writing(floats_in(arguments), reads=True)
+                sent = self.recorder.sending(
+                    self._op(Call(func, operator, arguments, {}), operator)
+                )
         except Exception as error:
             self.failed(operator.name, error, ())
         self.recorder.before_collective(operator.name)
+        return sent
 
     def _before(self, call: Call, operator: Operator, arguments: list[Any]) -> None:
         recorder, role, first = self.recorder, operator.role, arguments[0]
@@ -138,6 +168,7 @@ class TorchTracer(Tracer):
         for tensor in filter(self.may_be_bad, tensors):
             if calls.is_whole(tensor, storage := calls.storage_of(tensor)):
                 self.recorder.overwritten(storage)
+                self.allocations.forget(tensor)
 
     def _look_at(
         self, call: Call, operator: Operator, result: Any, measured: dict[int, Operand | None]
@@ -159,6 +190,8 @@ class TorchTracer(Tracer):
             for tensor, each in pairs if operator.written else ():
                 each.name = context.names.of_parameter(tensor) or ""
         self.recorder.saw(op, outputs, workspaces)
+        if self.allocations.pending:
+            self.allocations.saw(op, outputs)
         for tensor, each in pairs:
             if each.kinds:
                 self._judge(tensor, each, op, operator, call)
@@ -178,6 +211,8 @@ class TorchTracer(Tracer):
     def crashed(self, call: Call, operator: Operator, error: Exception) -> None:
         """If the op works once its bad inputs are replaced, they are why it raised."""
         with contextlib.suppress(Exception):
+            if self.refusals.explains(call, operator, error):
+                return
             if any(each.kinds for each in call.inputs()) and operator.repeatable:
                 maps = [each.kind_map() if each.kinds else None for each in call.inputs()]
                 call.again([None if each is None else each != 0 for each in maps])
@@ -186,7 +221,7 @@ class TorchTracer(Tracer):
     def _op(self, call: Call, operator: Operator) -> Op:
         def inputs() -> list[Operand]:
             for each, tensor in zip(call.inputs(), call.tensors(), strict=True):
-                self._named(each, tensor)
+                self.named(each, tensor)
             return call.inputs()
 
         return Op(
@@ -201,8 +236,10 @@ class TorchTracer(Tracer):
             settings=call.settings(),
         )
 
-    def _named(self, operand: Operand | None, tensor: Any) -> Operand | None:
+    def named(self, operand: Operand | None, tensor: Any) -> Operand | None:
         """A weight or a buffer that is bad for no known reason is not a bad sample."""
+        if operand is not None and operand.kinds and self.allocations.pending:
+            self.allocations.settle(tensor)
         if operand is not None and operand.kinds and not self.may_be_bad([tensor]):
             base = compat.base_of(tensor) if isinstance(tensor, torch.Tensor) else None
             base = tensor if base is None else base
@@ -230,6 +267,11 @@ class TorchTracer(Tracer):
             return False
         return any(map(self.recorder.is_marked, map(calls.storage_of, floats_in(values))))
 
+    def after_backward(self) -> None:
+        if self.allocations.pending:
+            with modes.suspended():
+                self.allocations.settle_gradients()
+
     def leaves(self, roots: Sequence[Any]) -> Iterator[Any]:
         return graphs.leaves([each for each in roots if isinstance(each, torch.Tensor)])
 
@@ -250,6 +292,7 @@ class _Mode(compat.Mode):
     def __init__(self, tracer: TorchTracer) -> None:
         super().__init__()
         self.tracer, self._context, self._sites = tracer, tracer.context, tracer.sites
+        self._suspects = tracer.refusals.suspects
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, tracer = kwargs or {}, self.tracer
@@ -269,7 +312,7 @@ class _Mode(compat.Mode):
             return tracer.run_untraced(name, error, lambda: func(*args, **kwargs), floats_in)
         if operator.is_view:
             return func(*args, **kwargs)
-        if not operator.plain or tracer.any_flags:
+        if not operator.plain or tracer.any_flags or self._suspects:
             return tracer.run(func, operator, args, kwargs)
         try:
             result = func(*args, **kwargs)
@@ -284,6 +327,9 @@ class _Mode(compat.Mode):
             if went_bad or self._context.wants_every_op:
                 call = Call(func, operator, Call.ordered(operator, args, kwargs), {})
                 tracer.look(call, operator, result)
+            if operator.casts and is_one and is_integer(result):
+                call = Call(func, operator, Call.ordered(operator, args, kwargs), {})
+                tracer.refusals.follow(call, operator, result)
         except Exception as error:
             tracer.failed(operator.name, error, floats_in(result))
         return result
@@ -309,6 +355,8 @@ def _hooks(undo: Undo) -> None:
 
 def _escape(tracer: TorchTracer, convert: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     result = convert(tensor, *args, **kwargs)
+    if sys._getframe(2).f_globals.get("__package__") == __package__:
+        return result  # This is how torch's operators give us a device's verdict.
     with tracer.context.containing(convert.__name__):
         if tracer.context.is_on and is_bad(tensor) and (operand := tracer.operand(tensor)):
             tracer.recorder.escaped(tracer.looking(convert.__name__), operand)

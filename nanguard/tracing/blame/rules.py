@@ -25,7 +25,7 @@ from ...tensors.views import unravel
 from .. import causes, opnames
 from ..context import Context
 from ..operands import Kinds, Map, Operand, Storage
-from ..ops import Op
+from ..ops import Kernel, Op
 from . import origins, probing
 from .ledger import Ledger, Mark, Trail, kinds_in, kinds_of
 from .probing import Shares
@@ -57,12 +57,16 @@ class Blame:
         self._loose: collections.deque[Loose] = collections.deque(maxlen=32)
         self._serials = itertools.count()
 
-    def follow(self, op: Op, output: Operand, number: int) -> list[Mark]:
-        """Explains the bad values of an op's output."""
+    def follow(
+        self, op: Op, output: Operand, number: int, earlier: Sequence[Mark] = ()
+    ) -> list[Mark]:
+        """Explains the bad values of an op's output. ``earlier`` are those of further inputs."""
         if op.enters:
             return self._entered(op, output, output.kinds)
         found = [self.marks_of(each, op) for each in op.inputs]
-        marks = [*itertools.chain(*found)]
+        marks = [*itertools.chain(earlier, *found)]
+        if op.foreign is Kernel.INFERRED:
+            return self._doubted(op, output, self._by_kind(op, output, marks), marks)
         with contextlib.suppress(MemoryError):  # A device may have no room to run the op again.
             if (shares := probing.divide(op, output, number, found)) is not None:
                 return self._by_place(op, output, marks, shares)
@@ -94,12 +98,15 @@ class Blame:
         kept = (mark for mark in marks if masks or not mark.trail.intended)
         self._loose.extend(Loose(mark.trail, mark.kinds, _outline(operand)) for mark in kept)
 
-    def foresee(self, op: Op, cause: causes.Cause, storages: Iterable[Storage]) -> None:
+    def foresee(
+        self, op: Op, cause: causes.Cause, storages: Iterable[Storage], known: Sequence[Mark] = ()
+    ) -> None:
         """For memory whose content is not known yet, should it turn out to be bad."""
-        mark = None
-        for storage in (each for each in storages if each.size):
-            mark = mark or Mark(self.trail(op, None, Kinds.NAN, cause, phase="input"), Kinds.ALL)
-            self.ledger.put(storage.key, storage.anchor, [mark])
+        if sized := [each for each in storages if each.size]:
+            trail = self.trail(op, None, Kinds.NAN, cause, phase="input")
+            marks = [*known, Mark(trail, Kinds.ALL & ~kinds_of(known))]
+            for storage in sized:
+                self.ledger.put(storage.key, storage.anchor, marks)
 
     def has_known_origin(self, storage: Storage) -> bool:
         marks = entry.marks if (entry := self.ledger.entries.get(storage.key)) else []
@@ -191,6 +198,21 @@ class Blame:
             if output.count > sum(i.count * size // max(i.stats.numel, 1) for i in op.inputs):
                 result.append(Mark(self.made(op, output, output.kinds), output.kinds))
         return result
+
+    def _doubted(
+        self, op: Op, output: Operand, result: list[Mark], given: list[Mark]
+    ) -> list[Mark]:
+        """Neither what a kernel read nor how much it wrote is certain, so each has a rival."""
+        unwritten = [
+            m.trail for m in self.ledger.read(output) if m.trail.origin.code in causes.FORESEEN
+        ]
+        serials = {mark.trail.serial for mark in given}
+        doubted = []
+        for trail, kinds, _ in result:
+            is_passed_on = trail.serial in serials and not trail.intended
+            rivals = [self.made(op, output, kinds)] if is_passed_on else unwritten
+            doubted.append(Mark(trail.rivalled_by(rivals), kinds))
+        return doubted
 
     def _by_place(self, op: Op, output: Operand, marks: list[Mark], shares: Shares) -> list[Mark]:
         real, result = shares.kind_map, []

@@ -42,14 +42,17 @@ def opaque(op: Op) -> Cause:
 
 
 def in_kernel(op: Op) -> Cause:
-    what = f"{op.kernel}, whose own operations ran untraced"
-    finite = "" if any(each.kinds for each in op.inputs) or not op.inputs else "finite"
-    if op.foreign is Kernel.SEEN:
-        text = f"it arose inside {what}" + (finite and ". Its inputs were finite")
+    inside = f"inside {op.kernel}, whose own operations ran untraced"
+    if op.foreign is Kernel.INFERRED:
+        text = (
+            f"it probably arose in a kernel that wrote to this memory for {op.kernel}, and whose "
+            "own operations ran untraced; or else that left part of the memory unwritten"
+        )
+    elif any(each.kinds for each in op.inputs):
+        text = f"it arose {inside}"
     else:
-        text = f"no traced op wrote it, so it probably arose inside {what}"
-        text += finite and ". The inputs that could be found were finite"
-    hint = "compare it with plain operations on the same inputs, and see that it fills its output"
+        text = f"it arose {inside}. Its inputs were finite"
+    hint = "compare the kernel with plain operations on the same inputs"
     return Cause(Code.UNTRACED, text, hint)
 
 
