@@ -29,6 +29,7 @@ from .sites import function_with
 
 _SAMPLES = 64
 _MOST_ORIGINS = 8
+_MOST_ARGUMENTS = 32  # A longer list is data, and not a kernel's arguments.
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _GO_BETWEENS = ("__torch_dispatch__", "__torch_function__")
 
@@ -76,10 +77,9 @@ class Allocations:
             name, place, _identity(frame), collections.deque(origins, _MOST_ORIGINS), others
         )
         with unseen():
-            # The allocator may hand out a block that holds the very result that is to come, as in
-            # a replay. A changed last bit makes that write show, and garbage stays garbage.
-            bits = _sample(tensor)
-            sample = bits.bitwise_xor_(bits != 0).clone()
+            # The allocator may hand out what the kernel is about to write: zeros, or in a replay
+            # the same result. A changed last bit makes that write show, and garbage stays garbage.
+            sample = _sample(tensor).bitwise_xor_(1).clone()
         storage, layout = storage_of(tensor), (tensor.shape, tensor.stride())
         self.pending.put(storage, _Allocation(call, tensor.dtype, layout, storage.size, sample))
 
@@ -177,9 +177,12 @@ def _tensors_of(frame: FrameType) -> list[Any]:
     """Those in its variables, and the weights of the modules there."""
     with _variables(frame) as variables:
         values = list(variables.values())
-    for module in [each for each in values if isinstance(each, torch.nn.Module)]:
-        values += module.parameters(recurse=False)
-    tensors = floats_in([each for each in values if isinstance(each, torch.Tensor)])
+    for each in list(values):
+        if issubclass(type(each), torch.nn.Module):
+            values += each.parameters(recurse=False)
+        elif type(each) in (tuple, list, dict) and len(each) <= _MOST_ARGUMENTS:
+            values += each.values() if type(each) is dict else each
+    tensors = floats_in([each for each in values if issubclass(type(each), torch.Tensor)])
     return list({id(each): each for each in tensors}.values())
 
 
