@@ -13,6 +13,7 @@ from ..base.errors import quoted
 from ..base.stack import Site
 from ..devices.protocol import Stats
 from ..training import adapter as adapters
+from .operands import Operand
 
 
 class Names:
@@ -84,12 +85,14 @@ class Update:
                     return self._name(number, parameter), rate
         return None
 
-    def of_state(self, tensor: Any) -> str | None:
+    def claims(self, operand: Operand, tensor: Any) -> bool:
+        """If the tensor is of the optimizer's state, its operand is named as that."""
         if (optimizer := self._optimizer()) is not None:
             for key, parameter, state in adapters.of(optimizer).updated(optimizer):
                 for slot in (slot for slot, each in state.items() if each is tensor):
-                    return f"{slot} for {self._name(key, parameter)}"
-        return None
+                    operand.name = f"{slot} for {self._name(key, parameter)}"
+                    operand.is_optimizer_state = True
+        return operand.is_optimizer_state
 
     def _name(self, key: object, parameter: Any) -> str:
         name = self._names.of_parameter(parameter)

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import nanguard as ng
-from support import NAN
+from support import INF, NAN
 
 pytestmark = pytest.mark.filterwarnings("error:nanguard")
 
@@ -170,6 +170,23 @@ def test_a_programs_own_copy_of_its_variables_is_left_alone(device):
     assert ng.explain(program, values(device, 1.0)) is None
 
 
+def test_a_mask_does_not_excuse_a_kernels_overflow(device):
+    x, mask = values(device, 100.0, 1.0), values(device, 0.0, -INF)
+    assert ng.explain(extension, lambda x, mask: (x + mask).exp(), x, mask).op == "extension"
+
+
+def test_a_registered_op_that_is_given_fresh_memory(device):
+    def program(x):
+        torch.ops.kernels.root(y := torch.empty_like(x), x)
+        return y
+
+    with torch.library._scoped_library("kernels", "DEF") as library:
+        library.define("root(Tensor(a!) result, Tensor x) -> ()")
+        library.impl("root", lambda y, x: write(root, y, x), "CompositeExplicitAutograd")
+        assert ng.explain(program, values(device, 4.0, -1.0)).op == "root"
+        assert ng.explain(lambda: program(values(device, 4.0, -1.0).log())).op == "log"
+
+
 @pytest.fixture
 def jit(monkeypatch):
     """As ``triton.jit``, of a function that takes its output first."""
@@ -214,6 +231,16 @@ def test_a_launch_that_cures_a_tensor_clears_its_origin(device, jit):
         return y
 
     assert ng.explain(program, values(device, 4.0, -1.0)).op == "root"
+
+
+def test_garbage_that_a_launch_is_given_is_not_blamed_for_certain(device, jit):
+    def program(x):
+        with fresh_memory_is_nan():
+            scratch = torch.empty_like(x)
+        jit(lambda x, _: x.sqrt())[(1,)](y := torch.zeros_like(x), x, scratch)
+        return y
+
+    assert ops(ng.explain(program, values(device, 4.0, -1.0))) == ["empty_like", "<lambda>"]
 
 
 def test_a_healthy_launch_waits_twice(device, sim, jit):

@@ -21,7 +21,10 @@ ON_FLOATS = {
     "multinomial": lambda p: torch.multinomial(p, 3, replacement=True),
     "bernoulli": torch.bernoulli,
     "bernoulli_": lambda p: ones(p, 2).bernoulli_(p),
+    "bernoulli with out": lambda p: torch.bernoulli(p, out=ones(p, 2)),
     "poisson": torch.poisson,
+    "normal": lambda p: torch.normal(0.0, p),
+    "an assertion": lambda p: torch._assert_async(p.isfinite().all(), "it is not finite"),
 }
 ON_INDICES = {
     "index": lambda p: ones(p, 4)[p.long()],
@@ -40,12 +43,15 @@ USES = ON_FLOATS | ON_INDICES
 def asserted(sim):
     """The ops that a GPU would have been stopped by."""
     checking = {aten.binary_cross_entropy, aten.multinomial, aten.bernoulli_, aten.poisson}
+    checking |= {aten.bernoulli, aten.normal}
     indexing = {aten.index, aten._index_put_impl_, aten.gather, aten.index_select}
     indexing |= {aten.nll_loss_forward, aten.scatter_}
     found = []
 
     def check(op, args):
         packet = op.overloadpacket
+        if packet is aten._assert_async and not args[0].cpu():
+            found.append(op)
         if packet in checking or packet in indexing:
             with torch._C._DisableTorchDispatch():
                 given = args[1:] if packet is aten.bernoulli_ else args
@@ -109,6 +115,11 @@ def test_an_index_that_is_wrong_by_itself_is_not_put_down_to_a_cast():
 
     with pytest.raises(IndexError):
         ng.explain(program)
+
+
+def test_a_tensor_that_only_gives_the_shape_may_be_bad(device):
+    nan = torch.full((2,), NAN, device=device)
+    assert ng.explain(lambda: (torch.bernoulli(nan, 0.5), nan.clone().bernoulli_())) is None
 
 
 def test_a_program_that_handles_the_error_goes_on(device):

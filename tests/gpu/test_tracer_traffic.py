@@ -1,5 +1,7 @@
 """What a trace reads from a device: little at any size, and once for each op."""
 
+import warnings
+
 import pytest
 import torch
 from torch import nn
@@ -100,6 +102,17 @@ def test_two_origins_in_one_tensor_are_told_apart(device, dtype, mode):
 
     finding = ng.explain(program)
     assert (finding.op, finding.candidates) == ("sqrt", ())
+
+
+def test_a_broadcast_view_of_data_with_two_origins(device):
+    x, data = torch.tensor([0.0, -1.0], device=device), torch.tensor([1, 1, INF], device=device)
+
+    def program():
+        data[0], data[1] = x[1].log(), x[1].sqrt()
+        return data[1:].expand(3, 2) * 2
+
+    with warnings.catch_warnings(action="error"):
+        assert ng.explain(program).op == "sqrt"
 
 
 def adam(device, count, size=4, **options):

@@ -81,7 +81,10 @@ class PaddleTracer(Tracer):
             # An allocation cannot be watched from Python. Each write to it replaces its marks.
             start = view.address - tensor.offset
             storage = Storage((view.device, start), start, compat.allocated_bytes(tensor))
-        return None if view is None else Operand(view, storage, copy=earlier)
+        operand = None if view is None else Operand(view, storage, copy=earlier)
+        if operand is not None and operand.kinds and self.context.update is not None:
+            self.context.update.claims(operand, tensor)
+        return operand
 
     def looking(self, name: str) -> Op:
         # Paddle adds up and copies gradients where no hook sees it.

@@ -37,7 +37,7 @@ _NO_NEW_VALUES = {
     "detach",
     "unsafe_split",
 }
-_IGNORES_FIRST = {"copy", "fill", "zero", "normal", "uniform", "random", "bernoulli", "exponential"}
+_IGNORES_FIRST = {"copy", "fill", "zero", "normal", "uniform", "random", "exponential"}
 _SHAPE_ONLY = {
     "zeros_like",
     "ones_like",
@@ -62,17 +62,18 @@ _NUMBER_TYPES = ("number", "Optional[number]", "Tensor", "List[number]")
 
 
 class Refused(NamedTuple):
-    """The bad values that an op checks for, in its first few inputs."""
+    """The bad values that an op checks for, and in which of its arguments."""
 
-    inputs: int
+    arguments: tuple[str, ...]
     kinds: Kinds
 
 
 _REFUSED = {
-    "binary_cross_entropy": Refused(2, Kinds.ALL),
-    "bernoulli": Refused(1, Kinds.ALL),
-    "multinomial": Refused(1, Kinds.ALL),
-    "poisson": Refused(1, Kinds.NAN | Kinds.NEG_INF),
+    "binary_cross_entropy": Refused(("self", "target"), Kinds.ALL),
+    "bernoulli": Refused(("self", "p"), Kinds.ALL),
+    "multinomial": Refused(("self",), Kinds.ALL),
+    "normal": Refused(("std",), Kinds.NAN | Kinds.NEG_INF),
+    "poisson": Refused(("self",), Kinds.NAN | Kinds.NEG_INF),
 }
 
 
@@ -97,6 +98,8 @@ class Operator(NamedTuple):
     """It does the same to each item of its lists."""
     refuses: Refused | None = None
     casts: bool = False
+    is_extension: bool = False
+    """Its schema cannot say that it only writes an argument, and does not read it."""
     has_workspaces: bool = False
     """Its results after the first are only for its backward pass."""
 
@@ -118,6 +121,8 @@ def describe(func: Any) -> Operator:
         name, role = "input", "entry"
     elif short in ("local_scalar_dense", "item"):
         role = "escape"
+    elif short == "assert_async":
+        role = "assertion"
     elif short in _EMPTY or short in opnames.DECIDERS or short in _BOUNDING:
         role = (
             "empty" if short in _EMPTY else "decider" if short in opnames.DECIDERS else "bounding"
@@ -140,7 +145,8 @@ def describe(func: Any) -> Operator:
     unread = [n for n in written if arguments[n].kwarg_only]
     if namespace == "aten":  # What is truly bad in a workspace is bad in another input too.
         unread += [place for place, each in enumerate(names) if each in _WORKSPACES]
-    if short in _SHAPE_ONLY or (written and short in _IGNORES_FIRST):
+    is_shape_only = short in _SHAPE_ONLY or (short == "bernoulli" and "p" in names)
+    if is_shape_only or (written and short in _IGNORES_FIRST):
         unread.append(0)
     return Operator(
         name.lstrip("_"),
@@ -162,6 +168,7 @@ def describe(func: Any) -> Operator:
         or (per_item and short not in _NOT_POINTWISE_ON_LISTS),
         repeatable=namespace == "aten" and torch.Tag.nondeterministic_seeded not in func.tags,
         per_item=per_item,
+        is_extension=namespace != "aten" and not role,
         refuses=_REFUSED.get(short) if namespace == "aten" else None,
         casts=opnames.canonical(name) == "cast" or short == "type_as",
         has_workspaces=namespace == "aten" and bool(_HAS_WORKSPACES.fullmatch(short)),

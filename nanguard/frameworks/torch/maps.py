@@ -30,6 +30,12 @@ def _plain(value: Any) -> Any:
     return int(value) if isinstance(value, (Kinds, np.integer)) else value
 
 
+def _assign(tensor: Any, _: Any, value: Any) -> None:
+    """To all of it. torch refuses to write where elements overlap, as in a broadcast view."""
+    once = tuple(slice(None if step else 1) for step in tensor.stride())
+    tensor[once] = value[once] if isinstance(value, torch.Tensor) else value
+
+
 def _method(function: Any) -> Callable[..., Any]:
     return lambda *args: _run(function, *args)
 
@@ -42,7 +48,7 @@ class DeviceMap:
 
     __eq__, __ne__, __gt__ = map(_method, (operator.eq, operator.ne, operator.gt))
     __and__, __or__, __invert__ = map(_method, (operator.and_, operator.or_, operator.invert))
-    __getitem__, __setitem__ = map(_method, (operator.getitem, operator.setitem))
+    __getitem__, __setitem__ = map(_method, (operator.getitem, _assign))
     __rshift__, __bool__, __int__ = map(_method, (operator.rshift, bool, int))
     any, all, sum = map(_method, (torch.any, torch.all, torch.count_nonzero))
     __mul__ = _method(lambda truths, byte: truths.view(torch.uint8) * byte)
@@ -67,7 +73,11 @@ class DeviceOperand(Operand):
 
 
 def as_tensor(mask: Map, device: Any) -> Any:
-    return mask.tensor if isinstance(mask, DeviceMap) else torch.from_numpy(mask).to(device)
+    return (
+        mask.tensor
+        if isinstance(mask, DeviceMap)
+        else torch.from_numpy(np.asarray(mask)).to(device)
+    )
 
 
 def _kinds(tensor: Any) -> Any:

@@ -19,7 +19,7 @@ from .calls import ByStorage, Call, Operator, floats_in
 
 Blamer = Callable[[Exception | None], None]
 
-_NEVER_ASSERT = ("cpu", "meta", "mps", "xla", "lazy")
+_NEVER_ASSERT = ("meta", "mps", "xla", "lazy")
 _INDEX_TYPES = torch.int64, torch.int32
 _INDICES = ("index", "indices", "target")
 _WILD = 1 << 30
@@ -35,8 +35,13 @@ class Refusals:
     def in_place_of(self, call: Call, operator: Operator) -> Exception | None:
         """The error to raise, if the op would assert on its device."""
         tensors = _tensors_in(call.arguments)
-        device = next((t.device for t in tensors if t.device.type not in _NEVER_ASSERT), None)
-        if device is None or (found := self._objection(call, operator)) is None:
+        devices = (each.device for each in tensors if not each.is_cpu)
+        if (device := next((x for x in devices if x.type not in _NEVER_ASSERT), None)) is None:
+            return None
+        if operator.role == "assertion":
+            message = next(iter(call.named(["assert_msg"])), "the condition of an assert is false")
+            return None if call.first() else RuntimeError(message)
+        if (found := self._objection(call, operator)) is None:
             return None
         what, blame = found
         error = RuntimeError(
@@ -74,7 +79,7 @@ class Refusals:
 
     def _objection(self, call: Call, operator: Operator) -> tuple[str, Blamer] | None:
         if (refused := operator.refuses) is not None:
-            checked = list(floats_in(call.read()[: refused.inputs]))
+            checked = list(floats_in(call.named(refused.arguments)))
             for each in calls.operands(checked) if any_bad(checked) else ():
                 if each and (kinds := each.kinds & refused.kinds):
                     return kinds.word(), lambda error: self._crashed(call, operator, error)

@@ -18,7 +18,7 @@ from ...tensors import deliberate
 from ...tracing import opnames
 from ...tracing.context import Context
 from ...tracing.operands import Kinds, Operand, any_bad
-from ...tracing.ops import Op
+from ...tracing.ops import Kernel, Op
 from ...tracing.recorder import Origins, Recorder
 from ...tracing.tracer import Tracer, current, wrap
 from ...training.values import is_bad
@@ -76,7 +76,7 @@ class TorchTracer(Tracer):
             call = Call(func, operator, arguments, calls.before_writing(saved))
             if role:
                 self._before(call, operator, arguments)
-            if operator.refuses or refusals.suspects:
+            if operator.refuses or refusals.suspects or role == "assertion":
                 refusal = refusals.in_place_of(call, operator)
             watch = self._watch(arguments) if self.any_flags and role != "entry" else None
         except Exception as error:
@@ -222,8 +222,9 @@ class TorchTracer(Tracer):
         def inputs() -> list[Operand]:
             for each, tensor in zip(call.inputs(), call.tensors(), strict=True):
                 self.named(each, tensor)
-            return call.inputs()
+            return [each for each in call.inputs() if each not in blank]
 
+        blank = self._blank(call) if operator.is_extension else []
         return Op(
             operator.name,
             lambda: self.sites.locate(operator.name),
@@ -233,8 +234,15 @@ class TorchTracer(Tracer):
             in_place=bool(operator.written),
             enters=operator.role == "entry",
             is_opaque=operator.role == "opaque",
+            foreign=Kernel.INFERRED if blank else None,
             settings=call.settings(),
         )
+
+    def _blank(self, call: Call) -> list[Operand]:
+        """The garbage in the fresh memory that an op is given for its results."""
+        pairs = zip(call.inputs(), call.tensors(), strict=True)
+        given = (each for each, tensor in pairs if each.kinds and call.writes(tensor))
+        return [x for x in given if x.storage and self.recorder.is_uninitialised(x.storage)]
 
     def named(self, operand: Operand | None, tensor: Any) -> Operand | None:
         """A weight or a buffer that is bad for no known reason is not a bad sample."""
@@ -244,9 +252,9 @@ class TorchTracer(Tracer):
             base = compat.base_of(tensor) if isinstance(tensor, torch.Tensor) else None
             base = tensor if base is None else base
             is_parameter, update = isinstance(base, torch.nn.Parameter), self.context.update
-            if state := update and (update.of_state(tensor) or update.of_state(base)):
-                operand.name, operand.is_optimizer_state = state, True
-            elif is_parameter or not deliberate.may_be_meant(operand.tally):
+            if update and (update.claims(operand, tensor) or update.claims(operand, base)):
+                return operand
+            if is_parameter or not deliberate.may_be_meant(operand.tally):
                 names = self.context.names
                 name = names.of_tensor(lambda each: each is base, self.looking("").site)
                 name = name or names.of_parameter(base)

@@ -70,9 +70,10 @@ def _before(tracer: Any, name: str, arguments: list[Any]) -> Callable[[], None]:
                 old.forget_values()
                 allocations.forget(tensor)
                 outputs.append(new)
-            if not (is_written and recorder.is_uninitialised(new.storage)):
+            is_blank = recorder.is_uninitialised(new.storage)
+            if not (is_written and is_blank):
                 inputs.append(old)
-            elif 0 < new.count <= old.count:  # These may have been there all along.
+            if is_blank and 0 < new.count <= old.count:  # These may have been there all along.
                 kernel = Kernel.INFERRED
         place = tracer.looking(name).locate
         recorder.saw(Op(name, place, lambda: inputs, in_place=True, foreign=kernel), outputs)

@@ -65,6 +65,10 @@ class Blame:
             return self._entered(op, output, output.kinds)
         found = [self.marks_of(each, op) for each in op.inputs]
         marks = [*itertools.chain(earlier, *found)]
+        if op.foreign:  # A mask of -Inf must not excuse a kernel's overflow to +Inf.
+            marks = [
+                m for m in marks if not (m.trail.intended and output.kinds & Kinds.INF & ~m.kinds)
+            ]
         if op.foreign is Kernel.INFERRED:
             return self._doubted(op, output, self._by_kind(op, output, marks), marks)
         with contextlib.suppress(MemoryError):  # A device may have no room to run the op again.

@@ -81,3 +81,16 @@ def test_paddle_ops_on_lists_and_static_functions_run():
 
     assert ng.explain(program, 1.0) is None
     assert ng.explain(program, 0.0).op == "sqrt"
+
+
+@pytest.mark.parametrize("code", ["bad-optimizer-state", "bad-learning-rate"])
+def test_an_optimizers_own_fault(code):
+    model = paddle.nn.Linear(2, 1)
+    optimizer = paddle.optimizer.Adam(parameters=model.parameters())
+    model(paddle.ones([1, 2])).sum().backward()
+    optimizer.step()
+    if code == "bad-learning-rate":
+        optimizer.set_lr(NAN)
+    else:
+        next(x for name, x in optimizer.state_dict().items() if "moment1" in name).scale_(NAN)
+    assert ng.explain(lambda: optimizer.step()).code == code
