@@ -133,6 +133,6 @@ def any_bad(values: Iterable[Any]) -> bool:
     """As ``is_bad`` of each, with one wait for a device."""
     tensors = [each for each in values if hasattr(each, "dtype")]
     try:
-        return not all_finite(tensors)
+        return bool(tensors) and not all_finite(tensors)
     except UnreadableError:
         return any(map(is_bad, tensors))

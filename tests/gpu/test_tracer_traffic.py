@@ -156,6 +156,14 @@ def test_large_tensors_are_measured_together_before_they_are_overwritten(device,
     assert 0 < reads <= 2 * ops + 1 < 24
 
 
+def test_a_trace_adds_no_wait_to_item(device, sim):
+    x = torch.ones(1, device=device)
+    ng.explain(x.exp)
+    with ng.trace(), sim.measuring() as traffic:
+        x.item()
+    assert traffic.reads == 1
+
+
 def test_a_log_takes_no_more_waits(device, sim, tmp_path):
     optimizer, _ = adam(device, 40, foreach=True)
     ops, reads = ops_and_reads(sim, optimizer.step, log=tmp_path / "log.jsonl")

@@ -22,7 +22,7 @@ from ...base.stack import Site
 from ...tracing.operands import Operand, any_bad
 from ...tracing.ops import Kernel, Op
 from ...tracing.recorder import Recorder
-from . import calls, memory
+from . import calls, compat, memory
 from .calls import ByStorage, floats_in, storage_of
 from .operators import unseen
 from .sites import function_with
@@ -66,20 +66,25 @@ class Allocations:
             return
         name = function_with(frame.f_code) or frame.f_code.co_qualname.rpartition("<locals>.")[2]
         place = op.site if op.phase == "backward" else op.site._replace(op=name), op.phase
-        tensors = _tensors_of(frame)
-        marked = [each for each in tensors if self._recorder.is_marked(storage_of(each))]
-        others = [weakref.ref(t) for t in tensors if not self._recorder.is_marked(storage_of(t))]
-        inputs = self._read(marked) if marked and any_bad(marked) else []
+        marked, others = [], []
+        for each in _tensors_of(frame):
+            if self._recorder.is_marked(storage_of(each)):
+                marked.append(each)
+            else:
+                others.append(weakref.ref(each))
+        inputs = self._read(marked) if any_bad(marked) else []
         # What is still unwritten is another output of the same kernel.
         inputs = [x for x in inputs if x.storage and x.storage.key not in self.pending]
-        origins = self._recorder.origins(Op(name, lambda: place), inputs)
+        origins = self._recorder.origins(Op(name, lambda: place), inputs) if inputs else ()
         call = _Call(
             name, place, _identity(frame), collections.deque(origins, _MOST_ORIGINS), others
         )
-        with unseen():
+        with compat.without_modes():
             # The allocator may hand out what the kernel is about to write: zeros, or in a replay
             # the same result. A changed last bit makes that write show, and garbage stays garbage.
             sample = _sample(tensor).bitwise_xor_(1).clone()
+            if not tensor.is_cpu:  # It waits, or a kernel on another stream could overtake us.
+                any_bad([sample.view(tensor.dtype)])
         storage, layout = storage_of(tensor), (tensor.shape, tensor.stride())
         self.pending.put(storage, _Allocation(call, tensor.dtype, layout, storage.size, sample))
 
@@ -121,9 +126,10 @@ class Allocations:
     def before_writing(self, tensors: Iterable[Any], *, reads: bool) -> None:
         """After an op has written to it, a sample shows nothing."""
         for tensor in tensors:
-            if reads or not calls.is_whole(tensor, storage_of(tensor)):
-                self.settle(tensor)
-            self.forget(tensor)
+            if (storage := storage_of(tensor)).key in self.pending:
+                if reads or not calls.is_whole(tensor, storage):
+                    self.settle(tensor)
+                self.pending.pop(storage.key, None)
 
     def forget(self, tensor: Any) -> None:
         self.pending.pop(storage_of(tensor).key, None)

@@ -214,17 +214,21 @@ def _views(tensor: Any, copy: Any) -> tuple[Any, View, View] | None:
         return None
 
 
-def before_writing(tensors: list[Any]) -> dict[int, Any]:
+def before_writing(operator: Operator, arguments: list[Any]) -> dict[int, Any]:
     """By ``id``, what an op is about to overwrite: a copy, or if that is costly, its figures."""
-    saved: dict[int, Any] = {}
-    if large := [each for each in tensors if each.numel() > _LARGEST_SAVED]:
-        for tensor, earlier in zip(large, operands(large), strict=True):
-            if earlier is not None and not earlier.kinds:
-                earlier.forget_values()
-                saved[id(tensor)] = earlier
-    for tensor in tensors:
-        if id(tensor) not in saved:
+    saved, large = {}, []
+    for place in operator.saved:
+        for tensor in floats_in(arguments[place]):
+            if tensor.numel() > _LARGEST_SAVED:
+                large.append(tensor)
+            else:
+                saved[id(tensor)] = tensor.clone()
+    for tensor, earlier in zip(large, operands(large), strict=True) if large else ():
+        if earlier is None or earlier.kinds:
             saved[id(tensor)] = tensor.clone()
+        else:
+            earlier.forget_values()
+            saved[id(tensor)] = earlier
     return saved
 
 
@@ -267,7 +271,7 @@ class Call:
 
     @staticmethod
     def ordered(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-        return [*args, *(kwargs.get(name) for name in operator.names[len(args) :])]
+        return [*args, *map(kwargs.get, operator.names[len(args) :])]
 
     def item(self, number: int) -> Call:
         """The call that a list operator makes for one of its items."""

@@ -40,7 +40,8 @@ class Refusals:
             return None
         if operator.role == "assertion":
             message = next(iter(call.named(["assert_msg"])), "the condition of an assert is false")
-            return None if call.first() else RuntimeError(message)
+            condition = calls.operand(call.first())
+            return RuntimeError(message) if condition and condition.stats.num_zero else None
         if (found := self._objection(call, operator)) is None:
             return None
         what, blame = found

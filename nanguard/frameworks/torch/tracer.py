@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import cmath
 import contextlib
 import functools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -72,8 +73,7 @@ class TorchTracer(Tracer):
             for place in operator.written if self.allocations.pending else ():
                 reads = place in operator.saved
                 self.allocations.before_writing(floats_in(arguments[place]), reads=reads)
-            saved = [tensor for place in operator.saved for tensor in floats_in(arguments[place])]
-            call = Call(func, operator, arguments, calls.before_writing(saved))
+            call = Call(func, operator, arguments, calls.before_writing(operator, arguments))
             if role:
                 self._before(call, operator, arguments)
             if operator.refuses or refusals.suspects or role == "assertion":
@@ -99,12 +99,17 @@ class TorchTracer(Tracer):
                     op = self.looking(operator.name)
                     self.recorder.allocated(op, [calls.storage_of(tensor)])
                     self.allocations.add(op, tensor)
+            elif role == "escape":
+                if isinstance(result, (float, complex)) and not cmath.isfinite(result):
+                    self.recorder.escaped(op := self._op(call, operator), op.inputs[0])
             elif role == "communication":
                 storages = map(calls.storage_of, floats_in(args))
                 self.recorder.receiving(self.looking(operator.name), storages, sent)
             elif operator.written == (0,) and result is args[0] and watch is None:
-                if self.context.wants_every_op or is_bad(result) or self.may_be_bad(result):
+                if self.context.wants_every_op or is_bad(result):
                     self.look(call, operator, result)
+                elif self.recorder.has_marks():
+                    self.note_finite(floats_in(result))
             elif watch is None or watch.may_have_overflowed() or self.may_be_bad(arguments):
                 self.look(call, operator, result)
         except Exception as error:
@@ -147,8 +152,6 @@ class TorchTracer(Tracer):
         elif role == "decider" and is_bad(first):
             kinds = Kinds.ALL if operator.name == "multinomial" else Kinds.NAN
             recorder.deciding(self._op(call, operator), kinds)
-        elif role == "escape" and is_bad(first):
-            recorder.escaped(op := self._op(call, operator), op.inputs[0])
 
     def look(self, call: Call, operator: Operator, result: Any) -> None:
         """All of an op's outputs are checked in one call, and if need be measured in another."""
@@ -164,11 +167,12 @@ class TorchTracer(Tracer):
         else:
             self._look_at(call, operator, result, measured)
 
-    def note_finite(self, tensors: Sequence[Any]) -> None:
-        for tensor in filter(self.may_be_bad, tensors):
-            if calls.is_whole(tensor, storage := calls.storage_of(tensor)):
+    def note_finite(self, tensors: Iterable[Any]) -> None:
+        for tensor in tensors if self.recorder.has_marks() else ():
+            storage = calls.storage_of(tensor)
+            if self.recorder.is_marked(storage) and calls.is_whole(tensor, storage):
                 self.recorder.overwritten(storage)
-                self.allocations.forget(tensor)
+                self.allocations.pending.pop(storage.key, None)
 
     def _look_at(
         self, call: Call, operator: Operator, result: Any, measured: dict[int, Operand | None]

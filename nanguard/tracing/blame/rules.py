@@ -108,7 +108,7 @@ class Blame:
         """For memory whose content is not known yet, should it turn out to be bad."""
         if sized := [each for each in storages if each.size]:
             trail = self.trail(op, None, Kinds.NAN, cause, phase="input")
-            marks = [*known, Mark(trail, Kinds.ALL & ~kinds_of(known))]
+            marks = [*known, Mark(trail, Kinds.ALL & ~kinds_of(known) if known else Kinds.ALL)]
             for storage in sized:
                 self.ledger.put(storage.key, storage.anchor, marks)
 
