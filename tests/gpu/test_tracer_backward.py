@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import nanguard as ng
+from support.findings import what_it_says
 
 
 class Root(nn.Module):
@@ -35,6 +36,18 @@ def test_under_checkpointing(device, reentrant, depth):
     finding = ng.explain(lambda: (run(x, depth).exp().sum().backward(), x.grad), model=model)
     assert (finding.op, finding.phase, finding.module) == ("sqrt", "backward", "1")
     assert (finding.file, finding.line) == (__file__, root_line())
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_under_checkpointing_of_code_that_is_all_torchs(device, reentrant):
+    def program(device):
+        x = zero_and_one(device)
+        checkpoint(torch.sqrt, x * 2, use_reentrant=reentrant).sum().backward()
+        return x.grad
+
+    finding = ng.explain(program, device)
+    assert (finding.op, finding.file) == ("sqrt", __file__)
+    assert what_it_says(finding) == what_it_says(ng.explain(program, "cpu"))
 
 
 def test_in_a_double_backward(device, marked):
