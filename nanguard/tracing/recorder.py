@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from ..report import Report
 from ..report.finding import Finding
@@ -15,6 +16,9 @@ from .harm import Harm, Harms
 from .operands import Kinds, Operand, Storage
 from .ops import Op
 from .output import Output
+
+Origins: TypeAlias = Sequence[Mark]
+"""Of some bad values. A tracer only hands them back, and they keep no tensor alive."""
 
 _SMALLEST_FLOAT16_EPSILON = 2.0**-25
 
@@ -30,9 +34,14 @@ class Recorder:
 
     # Ops
 
-    def saw(self, op: Op, outputs: Sequence[Operand]) -> None:
-        """An op that has a bad output, or any op if the context ``wants_every_op``."""
-        self._follow(op, outputs)
+    def saw(self, op: Op, outputs: Sequence[Operand], workspaces: Sequence[Operand] = ()) -> None:
+        """An op that has a bad output, or any op if the context ``wants_every_op``.
+
+        ``workspaces`` are results that only its backward pass needs, and that may hold anything.
+        """
+        marks = [mark for own in self._follow(op, outputs) for mark in own]
+        for each in workspaces:
+            self._blame.ledger.write(each, self._blame.of_workspace(op, each, marks))
 
     def saw_escaping(self, op: Op, outputs: Sequence[Operand], *, masks: bool = True) -> None:
         """As ``saw``, for outputs that may go on where the tracer cannot follow them."""
@@ -56,6 +65,16 @@ class Recorder:
         """An op that the tracer ran on the program's behalf. It is never reported."""
         self._blame.ledger.write(output, self._blame.follow(op, output, 0))
 
+    def origins(self, op: Op, inputs: Iterable[Operand]) -> Origins:
+        """For an op whose output will be seen only later, when these inputs may be gone."""
+        return [Mark(m.trail, m.kinds) for each in inputs for m in self._blame.marks_of(each, op)]
+
+    def inferred(self, op: Op, output: Operand, earlier: Origins) -> None:
+        """An op that must have run, since its output has been written."""
+        marks = self._blame.follow(op, output, 0, earlier) if output.kinds else []
+        self._blame.ledger.write(output, marks)
+        self._context.bad_outputs += bool(marks)
+
     def compiled(self, op: Op, output: Operand, twin: Operand) -> None:
         """A compiled call's bad result, and the same result from running its ops one by one."""
         marks = self._blame.inherit(op, output, twin)
@@ -76,6 +95,10 @@ class Recorder:
     def is_marked(self, storage: Storage) -> bool:
         return storage.key in self._entries
 
+    def is_uninitialised(self, storage: Storage) -> bool:
+        """It was allocated, and no op is known to have filled it or put a bad value in it."""
+        return self._blame.is_uninitialised(storage)
+
     def overwritten(self, storage: Storage) -> None:
         """Wholly, and with finite values."""
         self._entries.pop(storage.key, None)
@@ -84,10 +107,10 @@ class Recorder:
         """Fresh memory, which may hold anything."""
         self._blame.foresee(op, causes.UNINITIALISED, storages)
 
-    def receiving(self, op: Op, storages: Iterable[Storage]) -> None:
-        """The memory of a collective, whose result has yet to arrive."""
+    def receiving(self, op: Op, storages: Iterable[Storage], sent: Origins) -> None:
+        """The memory of a collective, whose result has yet to arrive. What was sent comes back."""
         foreign = (each for each in storages if not self._blame.has_known_origin(each))
-        self._blame.foresee(op, causes.RECEIVED, foreign)
+        self._blame.foresee(op, causes.RECEIVED, foreign, sent)
 
     def escaped(self, op: Op, operand: Operand) -> None:
         """A bad tensor was turned into Python's or NumPy's values."""
@@ -105,12 +128,24 @@ class Recorder:
         harms = self._of_inputs(op, f"made {op.kernel} raise {type(error).__name__}", Kinds.ALL)
         self._crashes.blame(error, next(harms, None))
 
-    def sending(self, op: Op) -> None:
+    def made_integers(self, op: Op) -> Callable[[Exception | None], None] | None:
+        """A cast of bad values, which does harm only if the result is then refused as an index.
+
+        What it gives is to be called with that error, or with ``None`` if the error may come next
+        from code that the tracer does not see.
+        """
+        what = "was cast to an integer, which was then out of range as an index"
+        harm = next(self._of_inputs(op, what, Kinds.ALL), None)
+        return harm and functools.partial(self._crashes.blame_index, harm)
+
+    def sending(self, op: Op) -> Origins:
         """A collective with a marked input. Its buffer for the result may hold any garbage."""
         if self._harms.sent is None:
             harms = self._of_inputs(op, "was sent to the other ranks", Kinds.ALL)
             own = (harm for harm in harms if harm.finding.code not in causes.FORESEEN)
             self._harms.sent = next(own, None)
+        known = (x for x in op.inputs if x.storage and self._blame.has_known_origin(x.storage))
+        return [mark for mark in self.origins(op, known) if not mark.trail.tolerated]
 
     def clipping_by(self, op: Op, norm: Operand) -> None:
         what, harms = (

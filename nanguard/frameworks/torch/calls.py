@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+import re
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from ...base.errors import UnreadableError
+from ...tensors.measure import measure
+from ...tensors.views import View
 from ...tracing import opnames
-from ...tracing.operands import Operand, Storage
-from . import compat, memory
+from ...tracing.operands import Kinds, Operand, Storage
+from . import compat, maps, memory
+
+T = TypeVar("T")
 
 _EMPTY = {
     "empty",
@@ -31,7 +37,7 @@ _NO_NEW_VALUES = {
     "detach",
     "unsafe_split",
 }
-_IGNORES_FIRST = {"copy", "fill", "zero", "normal", "uniform", "random", "bernoulli", "exponential"}
+_IGNORES_FIRST = {"copy", "fill", "zero", "normal", "uniform", "random", "exponential"}
 _SHAPE_ONLY = {
     "zeros_like",
     "ones_like",
@@ -43,7 +49,32 @@ _SHAPE_ONLY = {
     "new_full",
 }
 _BOUNDING = {"add", "clamp", "clamp_min"}
+_ON_LISTS = re.compile(r"(_amp)?_foreach_|_fused_")
+_NOT_POINTWISE_ON_LISTS = {"norm", "max", "powsum", "mm"}
+# On a GPU, attention pads its logsumexp with Inf. CTC's table holds -Inf, and is not all written.
+_HAS_WORKSPACES = re.compile(
+    r"(scaled_dot_product_\w+|flash|efficient|cudnn)_attention(_forward|_for_cpu|_overrideable)?"
+    r"|ctc_loss"
+)
+_WORKSPACES = {"logsumexp", "log_alpha"}
+_LARGEST_SAVED = 1 << 16  # Elements of an in-place op's input that are copied, for the finding.
 _NUMBER_TYPES = ("number", "Optional[number]", "Tensor", "List[number]")
+
+
+class Refused(NamedTuple):
+    """The bad values that an op checks for, and in which of its arguments."""
+
+    arguments: tuple[str, ...]
+    kinds: Kinds
+
+
+_REFUSED = {
+    "binary_cross_entropy": Refused(("self", "target"), Kinds.ALL),
+    "bernoulli": Refused(("self", "p"), Kinds.ALL),
+    "multinomial": Refused(("self",), Kinds.ALL),
+    "normal": Refused(("std",), Kinds.NAN | Kinds.NEG_INF),
+    "poisson": Refused(("self",), Kinds.NAN | Kinds.NEG_INF),
+}
 
 
 class Operator(NamedTuple):
@@ -65,6 +96,12 @@ class Operator(NamedTuple):
     repeatable: bool = False
     per_item: bool = False
     """It does the same to each item of its lists."""
+    refuses: Refused | None = None
+    casts: bool = False
+    is_extension: bool = False
+    """Its schema cannot say that it only writes an argument, and does not read it."""
+    has_workspaces: bool = False
+    """Its results after the first are only for its backward pass."""
 
 
 @functools.cache
@@ -84,6 +121,8 @@ def describe(func: Any) -> Operator:
         name, role = "input", "entry"
     elif short in ("local_scalar_dense", "item"):
         role = "escape"
+    elif short == "assert_async":
+        role = "assertion"
     elif short in _EMPTY or short in opnames.DECIDERS or short in _BOUNDING:
         role = (
             "empty" if short in _EMPTY else "decider" if short in opnames.DECIDERS else "bounding"
@@ -100,13 +139,18 @@ def describe(func: Any) -> Operator:
         or (aliases and not composite)
         or torch.Tag.inplace_view in func.tags
     )
-    per_item = name.startswith(("_foreach_", "_fused_"))
+    per_item = (
+        bool(_ON_LISTS.match(name) and arguments) and str(arguments[0].type) == "List[Tensor]"
+    )
     unread = [n for n in written if arguments[n].kwarg_only]
-    if short in _SHAPE_ONLY or (written and short in _IGNORES_FIRST):
+    if namespace == "aten":  # What is truly bad in a workspace is bad in another input too.
+        unread += [place for place, each in enumerate(names) if each in _WORKSPACES]
+    is_shape_only = short in _SHAPE_ONLY or (short == "bernoulli" and "p" in names)
+    if is_shape_only or (written and short in _IGNORES_FIRST):
         unread.append(0)
     return Operator(
         name.lstrip("_"),
-        plain=not (written or role),
+        plain=not (written or role or short in _REFUSED),
         is_view=is_view or namespace in ("profiler", "prim"),
         written=tuple(written),
         unread=tuple(unread),
@@ -121,9 +165,13 @@ def describe(func: Any) -> Operator:
         role=role,
         pointwise=torch.Tag.pointwise in func.tags
         or opnames.is_pointwise(name)
-        or (per_item and short != "norm"),
+        or (per_item and short not in _NOT_POINTWISE_ON_LISTS),
         repeatable=namespace == "aten" and torch.Tag.nondeterministic_seeded not in func.tags,
         per_item=per_item,
+        is_extension=namespace != "aten" and not role,
+        refuses=_REFUSED.get(short) if namespace == "aten" else None,
+        casts=opnames.canonical(name) == "cast" or short == "type_as",
+        has_workspaces=namespace == "aten" and bool(_HAS_WORKSPACES.fullmatch(short)),
     )
 
 
@@ -137,15 +185,55 @@ def floats_in(value: Any) -> Iterator[Any]:
             yield from floats_in(item)
 
 
-def operand(tensor: Any, copy: Any = None) -> Operand | None:
+def operand(tensor: Any) -> Operand | None:
+    return operands([tensor])[0]
+
+
+def operands(tensors: Sequence[Any], copies: Sequence[Any] = ()) -> list[Operand | None]:
+    """With one wait for a device. ``copies`` may have the values that each had earlier."""
+    found = [_views(*pair) for pair in zip(tensors, copies or [None] * len(tensors), strict=True)]
+    try:
+        figures = iter(measure([values for _, _, values in filter(None, found)]))
+    except UnreadableError:
+        return [None] * len(tensors)
+
+    def make(holder: Any, view: View, values: View) -> Operand:
+        kind = Operand if holder.is_cpu else maps.DeviceOperand
+        return kind(view, storage_of(holder), copy=values, measured=next(figures))
+
+    return [each and make(*each) for each in found]
+
+
+def _views(tensor: Any, copy: Any) -> tuple[Any, View, View] | None:
     """A sparse or wrapped tensor stands as the dense one that holds its values."""
     try:
         holder = memory.holder(tensor)
         view = memory.plain(holder) or memory.view(holder)
-        earlier = None if copy is None else memory.view(memory.holder(copy))
-        return Operand(view, storage_of(holder), copy=earlier)
+        return holder, view, view if copy is None else memory.view(memory.holder(copy))
     except UnreadableError:
         return None
+
+
+def before_writing(operator: Operator, arguments: list[Any]) -> dict[int, Any]:
+    """By ``id``, what an op is about to overwrite: a copy, or if that is costly, its figures."""
+    saved, large = {}, []
+    for place in operator.saved:
+        for tensor in floats_in(arguments[place]):
+            if tensor.numel() > _LARGEST_SAVED:
+                large.append(tensor)
+            else:
+                saved[id(tensor)] = tensor.clone()
+    for tensor, earlier in zip(large, operands(large), strict=True) if large else ():
+        if earlier is None or earlier.kinds:
+            saved[id(tensor)] = tensor.clone()
+        else:
+            earlier.forget_values()
+            saved[id(tensor)] = earlier
+    return saved
+
+
+def is_whole(tensor: Any, storage: Storage) -> bool:
+    return bool(tensor.numel() * tensor.element_size() >= storage.size)
 
 
 def storage_of(tensor: Any) -> Storage:
@@ -156,6 +244,17 @@ def storage_of(tensor: Any) -> Storage:
         return Storage(id(tensor), 0, 0, tensor)
 
 
+class ByStorage(dict[Hashable, tuple[T, Callable[[], Any]]]):
+    """Notes that end with their storages. To ask whether there are any runs no Python code."""
+
+    def put(self, storage: Storage, note: T) -> None:
+        key = storage.key
+        self[key] = note, weakref.ref(storage.anchor, lambda _: self.pop(key, None))
+
+    def of(self, storage: Storage) -> T | None:
+        return entry[0] if (entry := self.get(storage.key)) else None
+
+
 class Call:
     """The arguments of one call, by their places in the schema."""
 
@@ -163,7 +262,7 @@ class Call:
         self, func: Any, operator: Operator, arguments: list[Any], before: dict[int, Any]
     ) -> None:
         """``before`` has, by ``id``, a copy or the Operand of each tensor that has been written."""
-        self._func, self._operator, self._arguments, self._before = (
+        self._func, self._operator, self.arguments, self._before = (
             func,
             operator,
             arguments,
@@ -172,35 +271,50 @@ class Call:
 
     @staticmethod
     def ordered(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-        return [*args, *(kwargs.get(name) for name in operator.names[len(args) :])]
+        return [*args, *map(kwargs.get, operator.names[len(args) :])]
 
     def item(self, number: int) -> Call:
         """The call that a list operator makes for one of its items."""
         own = [
-            a[number : number + 1] if isinstance(a, (list, tuple)) else a for a in self._arguments
+            a[number : number + 1] if isinstance(a, (list, tuple)) else a for a in self.arguments
         ]
         return Call(self._func, self._operator, own, self._before)
 
     def outputs(self, result: Any, arguments: list[Any] | None = None) -> list[Any]:
-        arguments = self._arguments if arguments is None else arguments
+        arguments = self.arguments if arguments is None else arguments
         written = [t for place in self._operator.written for t in floats_in(arguments[place])]
+        result = result[0] if self._operator.has_workspaces and result else result
         return list({id(tensor): tensor for tensor in (*floats_in(result), *written)}.values())
 
+    def workspaces(self, result: Any) -> list[Any]:
+        return list(floats_in(result[1:])) if self._operator.has_workspaces else []
+
+    def read(self) -> list[Any]:
+        """The arguments whose values it uses."""
+        return [a for place, a in enumerate(self.arguments) if place not in self._operator.unread]
+
+    def named(self, names: Sequence[str]) -> list[Any]:
+        pairs = enumerate(zip(self._operator.names, self.arguments, strict=False))
+        return [
+            a for place, (name, a) in pairs if name in names and place not in self._operator.unread
+        ]
+
     def first(self) -> Any:
-        return self._arguments[0]
+        return self.arguments[0]
 
     def writes(self, tensor: Any) -> bool:
         return any(tensor is each for each in self.outputs(None))
 
     def settings(self) -> dict[str, Any]:
-        pairs = zip(self._operator.names, self._arguments, strict=False)
+        pairs = zip(self._operator.names, self.arguments, strict=False)
         return {name: value for name, value in pairs if type(value) is int}
 
     @functools.cached_property
     def _read(self) -> list[tuple[int, int | None, Operand]]:
         """Each input's argument, its place in that if it is a list, and its operand."""
-        found = []
-        for place, argument in enumerate(self._arguments):
+        found: list[tuple[int, int | None, Any]] = []
+        pending = {}
+        for place, argument in enumerate(self.arguments):
             if place in self._operator.unread:
                 continue
             items = (
@@ -209,30 +323,30 @@ class Call:
             for within, item in items:
                 each = None
                 if isinstance(item, torch.Tensor):
-                    earlier = self._before.get(id(item))
-                    each = earlier if isinstance(earlier, Operand) else operand(item, earlier)
+                    if not isinstance(each := self._before.get(id(item)), Operand):
+                        pending[len(found)] = item, each
                 elif isinstance(item, (int, float, complex)) and place in self._operator.numbers:
                     each = Operand.of_number(item)
-                if each is not None:
-                    found.append((place, within, each))
-        return found
+                found.append((place, within, each))
+        measured = operands(*zip(*pending.values(), strict=True)) if pending else []
+        for number, each in zip(pending, measured, strict=True):
+            found[number] = (*found[number][:2], each)
+        return [(place, within, each) for place, within, each in found if each is not None]
 
     def inputs(self) -> list[Operand]:
         return [each for *_, each in self._read]
 
     def tensors(self) -> list[Any]:
         """What ``inputs`` were made from."""
-        return [
-            self._arguments[p] if n is None else self._arguments[p][n] for p, n, _ in self._read
-        ]
+        return [self.arguments[p] if n is None else self.arguments[p][n] for p, n, _ in self._read]
 
     def again(self, masks: Sequence[Any]) -> list[Any]:
         """Runs it on copies, with 1 in place of the masked elements."""
-        arguments = self._copied(self._arguments)
+        arguments = self._copied(self.arguments)
         for (place, within, _), mask in zip(self._read, masks, strict=True):
             holder, key = (arguments, place) if within is None else (arguments[place], within)
             if mask is not None and isinstance(holder[key], torch.Tensor):
-                holder[key].masked_fill_(torch.from_numpy(mask).to(holder[key].device), 1)
+                holder[key].masked_fill_(maps.as_tensor(mask, holder[key].device), 1)
             elif mask is not None and mask.any():
                 holder[key] = 1.0
         schema = compat.schema_of(self._func).arguments
@@ -242,7 +356,7 @@ class Call:
             if value is not None or not a.has_default_value()
         ]
         result = self._func(**{a.name: value for a, value in given})
-        return [operand(tensor) for tensor in self.outputs(result, arguments)]
+        return operands(self.outputs(result, arguments))
 
     def _copied(self, item: Any) -> Any:
         if isinstance(item, (list, tuple)):

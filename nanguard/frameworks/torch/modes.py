@@ -20,9 +20,18 @@ from . import compat
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
 
 
+def _run_backward_here(undo: Undo) -> None:
+    """A device's own thread has none of the program's stack, and numbers its nodes afresh."""
+    undo.add(torch.autograd.set_multithreading_enabled, torch.autograd.is_multithreading_enabled())
+    torch.autograd.set_multithreading_enabled(False)
+
+
 class _PerThread(threading.local):
     in_higher_order = False
     suspended: Any = None
+
+    def __init__(self) -> None:
+        self.run_backward_here = patching.Shared(_run_backward_here)
 
 
 _local = _PerThread()
@@ -35,6 +44,7 @@ def push(undo: Undo, mode: compat.Mode, *, first: bool) -> None:
     compat.schema_of(torch.ops.aten.add.Tensor)  # It raises now, if it is going to.
     if first:
         _hooks(undo)
+    _local.run_backward_here(undo)
     undo.add(_pop, mode)
     compat.push_mode(mode)
 
@@ -69,7 +79,9 @@ def _tracer() -> Any:
     return next(ours, _local.suspended)
 
 
-def _wrapped(original: Any, around: Any) -> Any:
+def wrapped(original: Any, around: Any) -> Any:
+    """Under our mode, it calls ``around(tracer, original, *args)``."""
+
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if (tracer := _tracer()) is None:
@@ -96,9 +108,9 @@ def _hooks(undo: Undo) -> None:
         (compat.HigherOrderOperator, "dispatch", _higher_order),
         (torch.Tensor, "as_subclass", _unseen),
     ):
-        patching.replace(undo, owner, name, _wrapped(getattr(owner, name), around))
+        patching.replace(undo, owner, name, wrapped(getattr(owner, name), around))
     patching.replace(
-        undo, torch.Tensor, "__new__", staticmethod(_wrapped(torch.Tensor.__new__, _new))
+        undo, torch.Tensor, "__new__", staticmethod(wrapped(torch.Tensor.__new__, _new))
     )
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import cmath
 import contextlib
 import functools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,35 +18,44 @@ from ...devices import dispatch, registry
 from ...tensors import deliberate
 from ...tracing import opnames
 from ...tracing.context import Context
-from ...tracing.operands import Kinds, Operand
-from ...tracing.ops import Op
-from ...tracing.recorder import Recorder
+from ...tracing.operands import Kinds, Operand, any_bad
+from ...tracing.ops import Kernel, Op
+from ...tracing.recorder import Origins, Recorder
 from ...tracing.tracer import Tracer, current, wrap
 from ...training.values import is_bad
-from . import calls, compat, graphs, modes
+from . import calls, compat, graphs, modes, triton_kernels
+from .allocations import Allocations
 from .calls import Call, Operator, describe, floats_in
+from .refusals import Refusals, is_integer
 from .sites import Sites, is_clipping, is_loading
 
 _EXPAND = torch.ops.aten.expand.default
-_LARGEST_SAVED = 1 << 16  # Elements of an in-place op's input that are copied, for the finding.
 
 
 class TorchTracer(Tracer):
     def __init__(self, context: Context, recorder: Recorder) -> None:
         super().__init__(context, recorder)
         self.sites = Sites(context.names)
+        self.allocations = Allocations(recorder, self._read)
+        self.refusals = Refusals(recorder, self._op)
         self.any_flags = registry.any_loaded(dispatch.has_overflow_flag)
 
     def start(self, undo: Undo, *, first: bool) -> None:
         if first:
             _hooks(undo)
         modes.push(undo, _Mode(self), first=first)
+        if first:  # Now, since torch's compiler has imported Triton if it is installed.
+            triton_kernels.hooks(undo)
 
     def operand(self, tensor: Any) -> Operand | None:
         if not isinstance(tensor, torch.Tensor):
             return None
         with modes.suspended() if self.sees_ops else contextlib.nullcontext():
-            return self._named(calls.operand(tensor), tensor)
+            return self.named(calls.operand(tensor), tensor)
+
+    def _read(self, tensors: list[Any]) -> list[Operand]:
+        pairs = zip(calls.operands(tensors), tensors, strict=True)
+        return [each for pair in pairs if (each := self.named(*pair))]
 
     def looking(self, name: str) -> Op:
         if not self.sees_ops:
@@ -54,19 +64,25 @@ class TorchTracer(Tracer):
 
     def run(self, func: Any, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         """Runs an operator that needs more than a look at its results."""
-        if (role := operator.role) == "communication":
-            self._before_collective(func, operator, args, kwargs)
+        role, refusals, refusal = operator.role, self.refusals, None
+        sent = (
+            self._before_collective(func, operator, args, kwargs) if role == "communication" else ()
+        )
         try:
-            arguments, before = Call.ordered(operator, args, kwargs), {}
-            for place in operator.saved:
-                for tensor in floats_in(arguments[place]):
-                    before[id(tensor)] = _saved(tensor)
-            call = Call(func, operator, arguments, before)
+            arguments = Call.ordered(operator, args, kwargs)
+            for place in operator.written if self.allocations.pending else ():
+                reads = place in operator.saved
+                self.allocations.before_writing(floats_in(arguments[place]), reads=reads)
+            call = Call(func, operator, arguments, calls.before_writing(operator, arguments))
             if role:
                 self._before(call, operator, arguments)
+            if operator.refuses or refusals.suspects or role == "assertion":
+                refusal = refusals.in_place_of(call, operator)
             watch = self._watch(arguments) if self.any_flags and role != "entry" else None
         except Exception as error:
             return self.run_untraced(operator.name, error, lambda: func(*args, **kwargs), floats_in)
+        if refusal is not None:
+            raise refusal
 
         try:
             result = func(*args, **kwargs)
@@ -76,13 +92,24 @@ class TorchTracer(Tracer):
         try:
             if 0 in operator.written and _is_tracked_view(args[0]):  # A CopySlices node is next.
                 self.sites.record(operator.name, compat.next_node_number() + 1)
-            if role in ("empty", "communication"):
-                storages = map(calls.storage_of, floats_in(result if role == "empty" else args))
-                tell = self.recorder.allocated if role == "empty" else self.recorder.receiving
-                tell(self.looking(operator.name), storages)
+            if refusals.suspects or (operator.casts and is_integer(result)):
+                refusals.follow(call, operator, result)
+            if role == "empty":
+                for tensor in floats_in(result):
+                    op = self.looking(operator.name)
+                    self.recorder.allocated(op, [calls.storage_of(tensor)])
+                    self.allocations.add(op, tensor)
+            elif role == "escape":
+                if isinstance(result, (float, complex)) and not cmath.isfinite(result):
+                    self.recorder.escaped(op := self._op(call, operator), op.inputs[0])
+            elif role == "communication":
+                storages = map(calls.storage_of, floats_in(args))
+                self.recorder.receiving(self.looking(operator.name), storages, sent)
             elif operator.written == (0,) and result is args[0] and watch is None:
-                if self.context.wants_every_op or is_bad(result) or self.may_be_bad(result):
+                if self.context.wants_every_op or is_bad(result):
                     self.look(call, operator, result)
+                elif self.recorder.has_marks():
+                    self.note_finite(floats_in(result))
             elif watch is None or watch.may_have_overflowed() or self.may_be_bad(arguments):
                 self.look(call, operator, result)
         except Exception as error:
@@ -103,14 +130,19 @@ class TorchTracer(Tracer):
                 self.failed(name, error, floats_in(result))
         return result
 
-    def _before_collective(self, func: Any, operator: Operator, args: Any, kwargs: Any) -> None:
+    def _before_collective(self, func: Any, operator: Operator, args: Any, kwargs: Any) -> Origins:
         """What is sent is noted first, since a replay may go no further."""
+        sent: Origins = ()
         try:
             if self.may_be_bad(arguments := Call.ordered(operator, args, kwargs)):
-                self.recorder.sending(self._op(Call(func, operator, arguments, {}), operator))
+                self.allocations.before_writing(floats_in(arguments), reads=True)
+                sent = self.recorder.sending(
+                    self._op(Call(func, operator, arguments, {}), operator)
+                )
         except Exception as error:
             self.failed(operator.name, error, ())
         self.recorder.before_collective(operator.name)
+        return sent
 
     def _before(self, call: Call, operator: Operator, arguments: list[Any]) -> None:
         recorder, role, first = self.recorder, operator.role, arguments[0]
@@ -120,27 +152,38 @@ class TorchTracer(Tracer):
         elif role == "decider" and is_bad(first):
             kinds = Kinds.ALL if operator.name == "multinomial" else Kinds.NAN
             recorder.deciding(self._op(call, operator), kinds)
-        elif role == "escape" and is_bad(first):
-            recorder.escaped(self._op(call, operator), call.inputs()[0])
 
     def look(self, call: Call, operator: Operator, result: Any) -> None:
-        if operator.per_item and isinstance(call.first(), (list, tuple)):
+        """All of an op's outputs are checked in one call, and if need be measured in another."""
+        tensors = call.outputs(result) + call.workspaces(result)
+        if not self.context.wants_every_op and not any_bad(tensors):
+            self.note_finite(tensors)
+            return
+        measured = dict(zip(map(id, tensors), calls.operands(tensors), strict=True))
+        if operator.per_item:
             for number in range(len(call.first())):
                 own = result[number : number + 1] if isinstance(result, (list, tuple)) else None
-                self._look_at(call.item(number), operator, own)
+                self._look_at(call.item(number), operator, own, measured)
         else:
-            self._look_at(call, operator, result)
+            self._look_at(call, operator, result, measured)
 
-    def _look_at(self, call: Call, operator: Operator, result: Any) -> None:
+    def note_finite(self, tensors: Iterable[Any]) -> None:
+        for tensor in tensors if self.recorder.has_marks() else ():
+            storage = calls.storage_of(tensor)
+            if self.recorder.is_marked(storage) and calls.is_whole(tensor, storage):
+                self.recorder.overwritten(storage)
+                self.allocations.pending.pop(storage.key, None)
+
+    def _look_at(
+        self, call: Call, operator: Operator, result: Any, measured: dict[int, Operand | None]
+    ) -> None:
         context, tensors = self.context, call.outputs(result)
-        if not context.wants_every_op and not any(map(is_bad, tensors)):
-            for tensor in filter(self.may_be_bad, tensors):
-                storage = calls.storage_of(tensor)
-                if tensor.numel() * tensor.element_size() >= storage.size:
-                    self.recorder.overwritten(storage)
-            return
-        pairs = [(t, each) for t in tensors if (each := calls.operand(t)) is not None]
+        pairs = [(t, each) for t in tensors if (each := measured[id(t)]) is not None]
         op, outputs = self._op(call, operator), [each for _, each in pairs]
+        workspaces = [x for t in call.workspaces(result) if (x := measured[id(t)]) and x.kinds]
+        if not (context.wants_every_op or workspaces or any(each.kinds for each in outputs)):
+            self.note_finite(tensors)
+            return
         if not outputs:
             return
         if any(each.kinds for each in outputs) and not operator.written and not op.enters:
@@ -150,7 +193,9 @@ class TorchTracer(Tracer):
         if context.options.skip_tensors or context.options.paddle_format:
             for tensor, each in pairs if operator.written else ():
                 each.name = context.names.of_parameter(tensor) or ""
-        self.recorder.saw(op, outputs)
+        self.recorder.saw(op, outputs, workspaces)
+        if self.allocations.pending:
+            self.allocations.saw(op, outputs)
         for tensor, each in pairs:
             if each.kinds:
                 self._judge(tensor, each, op, operator, call)
@@ -170,6 +215,8 @@ class TorchTracer(Tracer):
     def crashed(self, call: Call, operator: Operator, error: Exception) -> None:
         """If the op works once its bad inputs are replaced, they are why it raised."""
         with contextlib.suppress(Exception):
+            if self.refusals.explains(call, operator, error):
+                return
             if any(each.kinds for each in call.inputs()) and operator.repeatable:
                 maps = [each.kind_map() if each.kinds else None for each in call.inputs()]
                 call.again([None if each is None else each != 0 for each in maps])
@@ -178,9 +225,10 @@ class TorchTracer(Tracer):
     def _op(self, call: Call, operator: Operator) -> Op:
         def inputs() -> list[Operand]:
             for each, tensor in zip(call.inputs(), call.tensors(), strict=True):
-                self._named(each, tensor)
-            return call.inputs()
+                self.named(each, tensor)
+            return [each for each in call.inputs() if each not in blank]
 
+        blank = self._blank(call) if operator.is_extension else []
         return Op(
             operator.name,
             lambda: self.sites.locate(operator.name),
@@ -190,15 +238,26 @@ class TorchTracer(Tracer):
             in_place=bool(operator.written),
             enters=operator.role == "entry",
             is_opaque=operator.role == "opaque",
+            foreign=Kernel.INFERRED if blank else None,
             settings=call.settings(),
         )
 
-    def _named(self, operand: Operand | None, tensor: Any) -> Operand | None:
+    def _blank(self, call: Call) -> list[Operand]:
+        """The garbage in the fresh memory that an op is given for its results."""
+        pairs = zip(call.inputs(), call.tensors(), strict=True)
+        given = (each for each, tensor in pairs if each.kinds and call.writes(tensor))
+        return [x for x in given if x.storage and self.recorder.is_uninitialised(x.storage)]
+
+    def named(self, operand: Operand | None, tensor: Any) -> Operand | None:
         """A weight or a buffer that is bad for no known reason is not a bad sample."""
+        if operand is not None and operand.kinds and self.allocations.pending:
+            self.allocations.settle(tensor)
         if operand is not None and operand.kinds and not self.may_be_bad([tensor]):
             base = compat.base_of(tensor) if isinstance(tensor, torch.Tensor) else None
             base = tensor if base is None else base
-            is_parameter = isinstance(base, torch.nn.Parameter)
+            is_parameter, update = isinstance(base, torch.nn.Parameter), self.context.update
+            if update and (update.claims(operand, tensor) or update.claims(operand, base)):
+                return operand
             if is_parameter or not deliberate.may_be_meant(operand.tally):
                 names = self.context.names
                 name = names.of_tensor(lambda each: each is base, self.looking("").site)
@@ -220,6 +279,11 @@ class TorchTracer(Tracer):
             return False
         return any(map(self.recorder.is_marked, map(calls.storage_of, floats_in(values))))
 
+    def after_backward(self) -> None:
+        if self.allocations.pending:
+            with modes.suspended():
+                self.allocations.settle_gradients()
+
     def leaves(self, roots: Sequence[Any]) -> Iterator[Any]:
         return graphs.leaves([each for each in roots if isinstance(each, torch.Tensor)])
 
@@ -240,6 +304,7 @@ class _Mode(compat.Mode):
     def __init__(self, tracer: TorchTracer) -> None:
         super().__init__()
         self.tracer, self._context, self._sites = tracer, tracer.context, tracer.sites
+        self._suspects = tracer.refusals.suspects
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, tracer = kwargs or {}, self.tracer
@@ -259,7 +324,7 @@ class _Mode(compat.Mode):
             return tracer.run_untraced(name, error, lambda: func(*args, **kwargs), floats_in)
         if operator.is_view:
             return func(*args, **kwargs)
-        if not operator.plain or tracer.any_flags:
+        if not operator.plain or tracer.any_flags or self._suspects:
             return tracer.run(func, operator, args, kwargs)
         try:
             result = func(*args, **kwargs)
@@ -270,10 +335,13 @@ class _Mode(compat.Mode):
             raise
         try:
             is_one = type(result) is torch.Tensor
-            any_bad = is_bad(result) if is_one else any(map(is_bad, floats_in(result)))
-            if any_bad or self._context.wants_every_op:
+            went_bad = is_bad(result) if is_one else any_bad(floats_in(result))
+            if went_bad or self._context.wants_every_op:
                 call = Call(func, operator, Call.ordered(operator, args, kwargs), {})
                 tracer.look(call, operator, result)
+            if operator.casts and is_one and is_integer(result):
+                call = Call(func, operator, Call.ordered(operator, args, kwargs), {})
+                tracer.refusals.follow(call, operator, result)
         except Exception as error:
             tracer.failed(operator.name, error, floats_in(result))
         return result
@@ -290,15 +358,6 @@ def _is_tracked_view(tensor: Any) -> bool:
     return bool(is_view and tensor.requires_grad and torch.is_grad_enabled())
 
 
-def _saved(tensor: Any) -> Any:
-    """What an in-place op is about to overwrite: a copy, or if that is costly, its figures."""
-    earlier = calls.operand(tensor) if tensor.numel() > _LARGEST_SAVED else None
-    if earlier is None or earlier.kinds:
-        return tensor.clone()
-    earlier.forget_values()
-    return earlier
-
-
 @Shared
 def _hooks(undo: Undo) -> None:
     undo.register(torch.nn.modules.module.register_module_buffer_registration_hook, _buffer_set)
@@ -308,6 +367,8 @@ def _hooks(undo: Undo) -> None:
 
 def _escape(tracer: TorchTracer, convert: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     result = convert(tensor, *args, **kwargs)
+    if sys._getframe(2).f_globals.get("__package__") == __package__:
+        return result  # This is how torch's operators give us a device's verdict.
     with tracer.context.containing(convert.__name__):
         if tracer.context.is_on and is_bad(tensor) and (operand := tracer.operand(tensor)):
             tracer.recorder.escaped(tracer.looking(convert.__name__), operand)

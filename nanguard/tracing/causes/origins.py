@@ -6,13 +6,18 @@ from ...base.errors import quoted
 from ...devices.protocol import Index
 from ...report.render.summary import plural
 from ..operands import Kinds, Operand
-from ..ops import Op
+from ..ops import Kernel, Op
 from .cause import Cause, Code
 
 UNINITIALISED = Cause(
     Code.UNINITIALISED,
-    "this memory was never initialised, and happened to hold such values",
+    "no op was seen to write these values, so this memory was probably never initialised",
     "fill it before it is read, or make it with zeros; a parameter needs an init call",
+)
+WORKSPACE = Cause(
+    Code.UNKNOWN,
+    "it is in a workspace that this op keeps for its backward pass, where it may be only padding",
+    "use only the part of that result which belongs to real rows",
 )
 RECEIVED = Cause(
     Code.OTHER_RANK,
@@ -36,6 +41,26 @@ def opaque(op: Op) -> Cause:
     )
 
 
+def in_kernel(op: Op) -> Cause:
+    inside = f"inside {op.kernel}, whose own operations ran untraced"
+    if op.foreign is Kernel.INFERRED:
+        text = (
+            f"it probably arose in a kernel that wrote to this memory for {op.kernel}, and whose "
+            "own operations ran untraced; or else that left part of the memory unwritten"
+        )
+    elif any(each.kinds for each in op.inputs):
+        text = f"it arose {inside}"
+    else:
+        text = f"it arose {inside}. Its inputs were finite"
+    hint = "compare the kernel with plain operations on the same inputs"
+    return Cause(Code.UNTRACED, text, hint)
+
+
+def bad_rate(name: str, rate: float) -> Cause:
+    text = f"the learning rate for {name} is {rate}"
+    return Cause(Code.BAD_LEARNING_RATE, text, "check the schedule")
+
+
 def written(kinds: Kinds) -> Cause:
     hint = "use a finite value, or keep these elements out of what follows"
     return Cause(Code.GIVEN_AS_VALUE, f"{kinds.word()} was given as a value, not computed", hint)
@@ -47,6 +72,12 @@ def bad_input(
     stats = operand.stats
     count = stats.num_nan if kinds & Kinds.NAN else stats.num_inf
     found = f"{count:,} {kinds.word()} among its {plural(stats.numel, 'value')}"
+    if operand.is_optimizer_state:
+        return Cause(
+            Code.BAD_OPTIMIZER_STATE,
+            f"the optimizer's {operand.name} was bad before this step, with {found}",
+            "check the optimizer's settings, and any state that was loaded into it",
+        )
     if operand.name:
         return Cause(
             Code.BAD_WEIGHTS,
