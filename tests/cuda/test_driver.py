@@ -22,7 +22,9 @@ def buffer_of(array):
 
 
 def ticket_for(gpu, value, **place):
-    (ticket,) = parts_of(ng.unscale_(gpu.array(np.float32([1, value]), **place), 2.0))
+    """Its array is kept: the stand-in's memory, unlike torch's, is not reused in stream order."""
+    vars(gpu).setdefault("kept", []).append(x := gpu.array(np.float32([1, value]), **place))
+    (ticket,) = parts_of(ng.unscale_(x, 2.0))
     return ticket
 
 

@@ -69,12 +69,18 @@ def test_a_bad_batch_raises_changes_nothing_and_is_dumped(device, tmp_path):
 
 def test_a_fault_after_bad_data_that_the_step_fetched_is_not_taken_for_a_repeat(device):
     model, optimizer = start(device)
-    guard, inner = ng.Guard(model, optimizer, on_nonfinite="skip"), plain_step(model, optimizer)
+    guard = ng.Guard(model, optimizer, on_nonfinite="skip")
     data = [batch(n, NAN if n == 0 else None).to(device) for n in range(3)]
     model.norm.eval()
-    step = guard(lambda n: inner(data[n] if n < 2 else (data[n] - 100).log()))
+
+    @guard
+    def step(number):
+        optimizer.zero_grad()
+        (model(data[number]) - 100 * (number == 2)).sqrt().backward()
+        optimizer.step()
+
     step(0), step(1), step(2)
-    assert [each.finding.op for each in guard.incidents] == ["input", "log"]
+    assert [each.finding.op for each in guard.incidents] == ["input", "sqrt"]
 
 
 def test_the_replay_draws_the_same_random_numbers(device):

@@ -2,6 +2,7 @@
 
 import datetime
 import itertools
+import os
 import sys
 
 import torch
@@ -105,4 +106,7 @@ assert (sent.step, sent.rank, sent.finding.op) == (1, 1, "log")
 assert (later.step, later.finding) == (3, None)
 assert "send to each other" in later.note
 assert ng.all_finite(model)
-dist.destroy_process_group()
+dist.barrier()
+# A gloo thread that frees its last tensor while Python is closing down aborts the process.
+sys.stdout.flush()
+os._exit(0)

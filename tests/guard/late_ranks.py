@@ -1,6 +1,7 @@
 """Run by test_ranks.py, once for each of two gloo ranks: guards with ``sync=False``."""
 
 import datetime
+import os
 import sys
 
 import pytest
@@ -79,4 +80,7 @@ def with_hidden_gradients(wrap, sync):
 STATIC = {"static_graph": True, "gradient_as_bucket_view": True}
 for wrap in [each for each in WRAPS if each != "alone"]:
     assert with_hidden_gradients(wrap, sync=False) == with_hidden_gradients(wrap, sync=True), wrap
-dist.destroy_process_group()
+dist.barrier()
+# A gloo thread that frees its last tensor while Python is closing down aborts the process.
+sys.stdout.flush()
+os._exit(0)

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import os
 import sys
 from pathlib import Path
 
@@ -82,4 +83,7 @@ for wrap in WRAPS if hasattr(torch.cpu.Stream, "record_event") else ["ddp"]:
 model = start("ddp")
 with pytest.raises(RuntimeError, match="under Join"), model.join():
     ng.Guard(model, torch.optim.SGD(model.parameters()))(lambda: None)()
-dist.destroy_process_group()
+dist.barrier()
+# A gloo thread that frees its last tensor while Python is closing down aborts the process.
+sys.stdout.flush()
+os._exit(0)
