@@ -53,7 +53,8 @@ class Step(Listener):
         """``None`` until the call has returned."""
         self._incident: Incident | None = None
         self._is_given_up = False
-        self._loss, self._result = Loss(call.train), None
+        self._loss = Loss(call.train, is_suspect=settings.sync and state.in_a_row > 0)
+        self._result: Any = None
         self._requests = 0
         """Of steps and unscales. A replay stops at the one that failed."""
 

@@ -83,6 +83,21 @@ def test_a_fault_after_bad_data_that_the_step_fetched_is_not_taken_for_a_repeat(
     assert [each.finding.op for each in guard.incidents] == ["input", "sqrt"]
 
 
+def test_two_faults_in_a_row_with_the_same_bad_tensors_are_told_apart(device):
+    model, optimizer = start(device)
+    guard = ng.Guard(model, optimizer, on_nonfinite="skip")
+
+    @guard
+    def step(function):
+        optimizer.zero_grad()
+        function(model(batch().to(device)) - 100).backward()
+        optimizer.step()
+
+    step(torch.sqrt), step(torch.acos), step(torch.acos)
+    found = [(each.finding.op, each.count) for each in guard.incidents]
+    assert found == [("sqrt", 1), ("acos", 1), ("acos", 2)]
+
+
 def test_the_replay_draws_the_same_random_numbers(device):
     model, optimizer = start(device)
     draws = []

@@ -249,3 +249,44 @@ def test_a_healthy_launch_waits_twice(device, sim, jit):
     with ng.trace(), sim.measuring() as traffic:
         jit(root)[(1,)](y, x)
     assert traffic.reads == 2
+
+
+def test_a_launch_is_not_excused_by_what_its_output_held_before(device, jit):
+    def program(out):
+        jit(root)[(1,)](out, values(device, 4.0, -1.0))
+        return out
+
+    assert ng.explain(lambda: program(values(device, -1.0, 1.0).log())).op == "root"
+    finding = ng.explain(lambda: program(torch.full((2,), NAN, device=device)))
+    assert {each.op for each in (finding, *finding.candidates)} == {"full", "root"}
+    assert "is assumed to have passed through root" in str(finding)
+
+
+def test_allocating_leaves_a_functions_own_locals_alone():
+    def build(width=8):
+        settings = locals()
+        width //= 2
+        return settings, torch.empty(width).zero_()
+
+    with ng.trace():
+        assert build()[0] == {"width": 8}
+
+
+def test_allocating_leaves_tensors_free_to_be_swapped():
+    with ng.trace():
+        one, other = torch.ones(3), torch.empty(3)
+        torch.utils.swap_tensors(one, other)
+    assert other.tolist() == [1, 1, 1]
+
+
+def test_allocating_beside_modules_that_are_not_ready_leaves_no_gap():
+    class Early(nn.Module):
+        def __init__(self):
+            lazy, first = nn.LazyLinear(2), torch.empty(2).zero_()
+            super().__init__()
+            self.lazy, self.weight = lazy, nn.Parameter(first + torch.empty(2).zero_())
+
+        def parameters(self):
+            raise AssertionError("the tracer ran the program's code")
+
+    assert ng.explain(lambda: Early().weight) is None

@@ -140,3 +140,10 @@ def test_rms_norm_spreads_a_nan_over_its_row_without_being_blamed(device, provid
     finding = ng.explain(lambda: aten._fused_rms_norm(x * 0, [3], None, 0.0)[0])
     assert finding.op == "fused_rms_norm"
     assert "the result and its neighbours" in finding.values
+
+
+def test_ctc_loss_is_explained_where_it_arrives_whole():
+    scores, targets = torch.zeros(2, 1, 4), torch.tensor([[1, 2, 3]])
+    with torch.inference_mode():
+        finding = ng.explain(lambda: F.ctc_loss(scores.log_softmax(-1), targets, [2], [3]))
+    assert finding.code == "impossible-alignment"

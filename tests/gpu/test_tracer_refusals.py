@@ -146,3 +146,27 @@ def test_a_guards_replay_is_kept_from_the_assert_too(device, asserted):
 
     step(-torch.ones(2, device=device))
     assert (guard.incidents[0].finding.op, len(calls), asserted) == ("log", 2, [])
+
+
+def test_a_cast_that_was_clamped_is_not_blamed_for_another_error_of_one_hot():
+    def program():
+        F.one_hot(torch.tensor([1.0, 0.0]).log().long().clamp(0, 4), 5)
+        F.one_hot(torch.tensor([0, 7]), 3)
+
+    with pytest.raises(RuntimeError, match="Class values"):
+        ng.explain(program)
+
+
+def test_an_op_that_can_take_such_an_index_is_run(device):
+    library = torch.library.Library("clamping", "FRAGMENT")
+    library.define("take(Tensor x, Tensor index) -> Tensor")
+    library.impl("take", lambda x, index: x[index.clamp(0, 1)], "CompositeExplicitAutograd")
+
+    def program(labels):
+        index = labels.long()
+        missing = torch.tensor(NAN).long().item() or -100
+        loss = F.cross_entropy(ones(labels, 2, 3), index, ignore_index=missing)
+        return loss, torch.ops.clamping.take(ones(labels, 2), index)
+
+    assert ng.explain(program, torch.tensor([1.0, NAN], device=device)) is None
+    library._destroy()

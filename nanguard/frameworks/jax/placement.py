@@ -46,9 +46,9 @@ def distinct_parts(array: Any) -> list[Part]:
     """Those in this process. Replicas have the same corner, and count once."""
     if _is_its_own_shard(array):
         return [Part(array, (0,) * array.ndim)]
-    shards = array.addressable_shards
+    shards = reversed(array.addressable_shards)  # Should replicas differ, JAX shows the first.
     found = {tuple([span.start or 0 for span in shard.index]): shard.data for shard in shards}
-    return [Part(data, corner) for corner, data in found.items()]
+    return [Part(data, corner) for corner, data in sorted(found.items(), key=lambda x: x[0])]
 
 
 def local_arrays(array: Any) -> list[Any]:

@@ -71,7 +71,7 @@ class Allocations:
             if self._recorder.is_marked(storage_of(each)):
                 marked.append(each)
             else:
-                others.append(weakref.ref(each))
+                others.append(_reference(each))
         inputs = self._read(marked) if any_bad(marked) else []
         # What is still unwritten is another output of the same kernel.
         inputs = [x for x in inputs if x.storage and x.storage.key not in self.pending]
@@ -165,6 +165,24 @@ def _sample(tensor: Any) -> Any:
     return tensor.as_strided(shape, (step,), 0).view(_BITS[tensor.element_size()])
 
 
+def _reference(tensor: Any) -> Callable[[], Any]:
+    """Not a weak one to the tensor itself, which ``swap_tensors`` would refuse."""
+    if isinstance(tensor, torch.nn.Parameter):  # It lives on in any case, and has a name.
+        return lambda: tensor
+    if not _can_sample(tensor):
+        return lambda: None
+    held, dtype = weakref.ref(tensor.untyped_storage()), tensor.dtype
+    layout, size = (tensor.storage_offset(), tensor.shape, tensor.stride()), storage_of(tensor).size
+
+    def again() -> Any:
+        if (storage := held()) is None or storage.nbytes() != size:
+            return None
+        with unseen():
+            return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *layout)
+
+    return again
+
+
 def _identity(frame: FrameType) -> Hashable:
     return id(frame), frame.f_code
 
@@ -185,17 +203,23 @@ def _tensors_of(frame: FrameType) -> list[Any]:
         values = list(variables.values())
     for each in list(values):
         if issubclass(type(each), torch.nn.Module):
-            values += each.parameters(recurse=False)
+            with contextlib.suppress(AttributeError):  # It has yet to be initialised.
+                values += compat.parameters_of(each).values()
         elif type(each) in (tuple, list, dict) and len(each) <= _MOST_ARGUMENTS:
             values += each.values() if type(each) is dict else each
-    tensors = floats_in([each for each in values if issubclass(type(each), torch.Tensor)])
+    given = (each for each in values if issubclass(type(each), torch.Tensor))
+    tensors = floats_in([each for each in given if not torch.nn.parameter.is_lazy(each)])
     return list({id(each): each for each in tensors}.values())
 
 
 @contextlib.contextmanager
 def _variables(frame: FrameType) -> Iterator[Any]:
     """Before Python 3.13, a function's frame keeps the copy that it gives out, and all in it."""
-    variables, code = frame.f_locals, frame.f_code
+    code = frame.f_code
+    if sys.version_info < (3, 13) and {"locals", "vars"}.intersection(code.co_names):
+        yield {}  # To ask would rewrite the copy that the function has taken for itself.
+        return
+    variables = frame.f_locals
     is_copy = type(variables) is dict and code.co_flags & inspect.CO_OPTIMIZED
     is_ours = is_copy and sys.getrefcount(variables) <= 3  # The frame's, this one, and the call's.
     yield variables

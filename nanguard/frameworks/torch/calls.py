@@ -171,7 +171,9 @@ def describe(func: Any) -> Operator:
         is_extension=namespace != "aten" and not role,
         refuses=_REFUSED.get(short) if namespace == "aten" else None,
         casts=opnames.canonical(name) == "cast" or short == "type_as",
-        has_workspaces=namespace == "aten" and bool(_HAS_WORKSPACES.fullmatch(short)),
+        has_workspaces=namespace == "aten"
+        and len(schema.returns) > 1
+        and bool(_HAS_WORKSPACES.fullmatch(short)),
     )
 
 

@@ -33,9 +33,10 @@ def updates(undo: Undo) -> None:
 
 def on_step(undo: Undo, register: Callable[[Any], Any], key: str, hook: Any) -> None:
     """Under one key each time, or a compiled ``optimizer.step`` would be compiled again."""
+    key, tables = f"nanguard: {key}", list[Any]()
+    undo.add(lambda: [table.pop(key, None) for table in tables])
     handle = register(functools.partial(_uncompiled, hook))
-    table = handle.hooks_dict_ref()
-    undo.add(table.pop, key := f"nanguard: {key}", None)
+    tables.append(table := handle.hooks_dict_ref())
     table[key] = table.pop(handle.id)
 
 

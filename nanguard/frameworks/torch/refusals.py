@@ -62,8 +62,8 @@ class Refusals:
         """Notes the integers that an op has made from bad values, or from such integers."""
         sources = _tensors_in(call.read()) if self.suspects else ()
         blame = next(filter(None, map(self._blamer, sources)), None)
-        if blame and operator.role == "escape":  # As one_hot does, to check its classes.
-            blame(None)
+        if blame and operator.role == "escape" and _exceeds(calls.operand(call.first()), _WILD):
+            blame(None)  # one_hot reads its classes so, to check them.
         if not (integers := [each for each in _tensors_in(result) if is_integer(each)]):
             return
         if operator.casts and any_bad(floats_in(call.read())):
@@ -84,7 +84,9 @@ class Refusals:
             for each in calls.operands(checked) if any_bad(checked) else ():
                 if each and (kinds := each.kinds & refused.kinds):
                     return kinds.word(), lambda error: self._crashed(call, operator, error)
-        if not self.suspects:
+        if not self.suspects or operator.is_extension:
+            return None
+        if any(abs(each or 0) > _WILD for each in call.named(["ignore_index"])):
             return None
         names = ("self",) if opnames.plain(operator.name) == "one_hot" else _INDICES
         extent = max([_WILD, *(each.numel() for each in _tensors_in(call.arguments))])

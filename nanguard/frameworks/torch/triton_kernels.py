@@ -71,11 +71,19 @@ def _before(tracer: Any, name: str, arguments: list[Any]) -> Callable[[], None]:
                 allocations.forget(tensor)
                 outputs.append(new)
             is_blank = recorder.is_uninitialised(new.storage)
-            if not (is_written and is_blank):
+            if not (is_written and (is_blank or _has_moved(old, new))):
                 inputs.append(old)
+                if is_written and old.kinds:  # It may have overwritten them unread.
+                    kernel = Kernel.INFERRED
             if is_blank and 0 < new.count <= old.count:  # These may have been there all along.
                 kernel = Kernel.INFERRED
         place = tracer.looking(name).locate
         recorder.saw(Op(name, place, lambda: inputs, in_place=True, foreign=kernel), outputs)
 
     return after
+
+
+def _has_moved(old: Operand, new: Operand) -> bool:
+    """The first of its bad values has gone, and so some that it has now are not the old ones."""
+    before, now = old.tally.first_bad, new.tally.first_bad
+    return before is not None and now is not None and now > before and new.count >= old.count

@@ -46,8 +46,9 @@ class Evidence(NamedTuple):
 class Loss:
     """A call's last loss, or the first that was bad."""
 
-    def __init__(self, train: TrainState[Any]) -> None:
-        self._train = train
+    def __init__(self, train: TrainState[Any], *, is_suspect: bool) -> None:
+        """If it ``is_suspect`` it is worth a wait, to tell its fault from the last by its graph."""
+        self._train, self._is_suspect = train, is_suspect
         self.value: Any = None
         self.unread: list[Any] = []
         """Copies of those on a device, to be checked with the gradients and spare a wait."""
@@ -69,7 +70,8 @@ class Loss:
             if self.is_known_bad:
                 return
             self.value, adapter = loss, self._train.adapter
-            if adapter and isinstance(loss, adapter.tensor) and not adapter.is_on_host(loss):
+            is_far = adapter and isinstance(loss, adapter.tensor) and not adapter.is_on_host(loss)
+            if adapter and is_far and not self._is_suspect:
                 self.unread.append(adapter.copy(loss))
             elif not self._train.are_finite([loss]):  # Now, while the graph holds its tensors.
                 self._fingerprint, self.is_known_bad = self.fingerprint(), True

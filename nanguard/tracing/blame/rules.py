@@ -35,6 +35,7 @@ _FILLS = re.compile(
 )
 _UNTRACED = "data that was bad already: these values could not be followed all the way"
 _LITERALS = {"inf", "infinity", "nan"}
+_LONGEST_CHAIN = 2  # A value may pass through a kernel in every layer.
 _CAN_TURN = ("add", "sub", "mul", "div", "sum", "matmul")
 
 
@@ -213,8 +214,13 @@ class Blame:
         serials = {mark.trail.serial for mark in given}
         doubted = []
         for trail, kinds, _ in result:
-            is_passed_on = trail.serial in serials and not trail.intended
-            rivals = [self.made(op, output, kinds)] if is_passed_on else unwritten
+            rivals = unwritten
+            if trail.serial in serials:
+                rivals = [self.made(op, output, kinds)]
+                what = f"is assumed to have passed through {op.title()}, whose reads cannot be seen"
+                chain = (*trail.origin.chain[:_LONGEST_CHAIN], self._context.event(op, what))
+                origin = dataclasses.replace(trail.origin, chain=chain)
+                trail = dataclasses.replace(trail, origin=origin)
             doubted.append(Mark(trail.rivalled_by(rivals), kinds))
         return doubted
 

@@ -313,3 +313,11 @@ def test_an_offloaded_array_is_read_on_the_host(afresh):
     array = values((4, 6), ((3, 2), NAN))
     x = jax.device_put(array, sharding(["x"], memory_kind="pinned_host"))
     check_on_the_host(x, array, "does not compute there")
+
+
+def test_of_replicas_that_differ_the_one_that_jax_shows_is_read():
+    x = jax.device_put(np.float32([-1, 1]), spread := sharding(["x"]))
+    y = jax.shard_map(
+        jax.numpy.log, mesh=spread.mesh, out_specs=jax.P(), in_specs=jax.P("x"), check_vma=False
+    )(x)
+    assert ng.all_finite(y) == np.isfinite(np.asarray(y)).all() == np.False_
