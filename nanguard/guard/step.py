@@ -138,7 +138,8 @@ class Step(Listener):
         if is_damaged:
             where = quoted(damage.names[0]) if damage.names else "A weight on another rank"
             how = "not by the optimizer's step" if self.optimizers else "the guard has no optimizer"
-            outcome = f"{where} is bad already, and {how}, so skipping is no cure."
+            how = "from an earlier update" if before.weights_are_bad else f"and {how}"
+            outcome = f"{where} is bad already, {how}, so skipping is no cure."
         elif decision.action is Action.GIVE_UP:
             count = before.in_a_row
             outcome = f"The {count} steps before it were skipped, which is max_consecutive."
@@ -178,7 +179,8 @@ class Step(Listener):
             evidence,
             replay,
             outcome,
-            in_a_row=bool(self.function.in_a_row),
+            # A late call's signs say too little to know it by.
+            in_a_row=bool(self.function.in_a_row) and not self._call.is_late,
             is_repeat=decision.is_repeat,
             printed=decision.action in (Action.WARN, Action.SKIP),
         )

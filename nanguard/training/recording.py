@@ -69,7 +69,7 @@ class Recording:
         if self._takes_iterator:
             return "it takes an iterator, which would lose a batch"
         if self.lost_an_argument():
-            return "it changed a large argument in place"
+            return "a large argument was changed in place"
         return "it donated an argument's memory" if self.is_donated() else ""
 
     def is_donated(self) -> bool:

@@ -83,9 +83,10 @@ def test_a_fault_after_bad_data_that_the_step_fetched_is_not_taken_for_a_repeat(
     assert [each.finding.op for each in guard.incidents] == ["input", "sqrt"]
 
 
-def test_two_faults_in_a_row_with_the_same_bad_tensors_are_told_apart(device):
-    model, optimizer = start(device)
-    guard = ng.Guard(model, optimizer, on_nonfinite="skip")
+@pytest.mark.parametrize("sync", [True, False])
+def test_two_faults_in_a_row_with_the_same_bad_tensors_are_told_apart(device, sync):
+    model, optimizer = start(device, fused=True)
+    guard = ng.Guard(model, optimizer, on_nonfinite="skip", sync=sync)
 
     @guard
     def step(function):

@@ -58,6 +58,7 @@ def test_a_bad_step_is_skipped_at_once_and_named_later(device, kind, fault, bad)
     assert (incident.step, incident.finding.line) == (bad, line_of(Net.forward, f"the {fault}"))
     assert ("loss" if fault == "log" else "head.weight.grad") in incident.report.bad
     assert not incident.report.unread
+    assert ng.all_finite(model)
     assert_same(state(model, optimizer), state(*twin))
     assert guard.state_dict() == {"version": 1, "step": 5, "consecutive": bad == 4, "total": 1}
 
@@ -112,13 +113,14 @@ def test_it_ends_as_a_guard_that_waits(device, seed):
 
 
 @pytest.mark.parametrize("asks", [False, True], ids=["unasked", "asked"])
-def test_the_next_call_raises_and_changes_nothing(device, asks, tmp_path):
+def test_the_next_call_raises_and_changes_nothing(device, asks, tmp_path, caplog):
     model, optimizer, guard, step = guarded(device, "raise", dump_dir=tmp_path)
     step(batch().to(device))
     before = state(model, optimizer)
     step(batch(1, NAN).to(device))
     if asks:
         assert [each.step for each in guard.incidents] == [1]
+        assert f"{guard.incidents[0]}" in caplog.text
     with pytest.raises(ng.NonFiniteError) as caught:
         step(batch(2).to(device))
     assert (caught.value.finding.step, caught.value.finding.phase) == (1, "input")
@@ -145,6 +147,7 @@ def test_warn_lets_the_update_through_and_says_why_there_is_no_finding(device):
     assert (incident.finding, incident.report.ok) == (None, False)
     assert "has been made already" in incident.note
     assert "goes ahead" in incident.outcome
+    assert str(incident).startswith("NaN or Inf in step 0")
 
 
 @pytest.mark.parametrize(
@@ -367,13 +370,14 @@ def test_a_skipped_first_step_spoils_no_state_that_is_saved_or_loaded_next(devic
     assert_same(state(optimizer), state(trained))
 
 
-def test_an_input_tensor_that_is_refilled_is_replayed(device):
-    *_, guard, step = guarded(device)
+def test_an_input_tensor_that_is_refilled_is_copied_from_the_second_call_on(device, tmp_path):
+    *_, guard, step = guarded(device, dump_dir=tmp_path)
     x = torch.empty(70_000, 4, device=device)
     for number in range(4):
         x.copy_(torch.randn(x.shape))
-        step(x, slope=float(number != 2))
-    assert ops(guard) == [(2, "sqrt")]
+        step(x, slope=float(number > 1))
+    assert ops(guard) == [(0, None), (1, "sqrt")]
+    assert [each.name for each in tmp_path.iterdir()] == ["step-00000001"]
 
 
 def test_another_thread_is_told_of_a_failed_step_and_runs_no_replay(device):

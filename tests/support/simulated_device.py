@@ -125,8 +125,6 @@ def _run(op, *args, **kwargs):
         hook(op, args)
     if op is aten._local_scalar_dense.default or (op is aten.copy_.default and args[0].is_cpu):
         _read(args[0].numel() * args[0].element_size())
-    if op.__name__.startswith("bitwise_"):  # Given a number, it arrives as the tensors' overload.
-        op = op.overloadpacket
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
         result = op(*down(args), **{key: down(value) for key, value in kwargs.items()})
         for sim, cpu in pairs:

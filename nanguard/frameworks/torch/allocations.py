@@ -82,7 +82,8 @@ class Allocations:
         with compat.without_modes():
             # The allocator may hand out what the kernel is about to write: zeros, or in a replay
             # the same result. A changed last bit makes that write show, and garbage stays garbage.
-            sample = _sample(tensor).bitwise_xor_(1).clone()
+            bits = _sample(tensor)
+            sample = bits.bitwise_xor_(bits.new_ones(())).clone()
             if not tensor.is_cpu:  # It waits, or a kernel on another stream could overtake us.
                 any_bad([sample.view(tensor.dtype)])
         storage, layout = storage_of(tensor), (tensor.shape, tensor.stride())

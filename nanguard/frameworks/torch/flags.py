@@ -101,9 +101,10 @@ class TorchFlags(Flags):
     def require_skipping(self, optimizer: Any) -> None:
         if not compat.takes_found_inf(inner := _stepper(optimizer)):
             raise ValueError(
-                f"sync=False needs an optimizer that can skip an update by itself, and this "
-                f"{type(inner).__name__} cannot. Use torch's Adam, AdamW, SGD or Adagrad with "
-                "fused=True, or leave sync=True"
+                "sync=False needs an optimizer that can skip an update by itself, and this "
+                f"{type(inner).__name__} is not fused. Make torch's Adam, AdamW, SGD or Adagrad "
+                'with fused=True (in transformers, optim="adamw_torch_fused"), or leave sync=True. '
+                "Loading the state of an optimizer that was not fused turns that setting off"
             )
 
     def skip_if(

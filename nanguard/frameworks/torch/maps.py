@@ -40,6 +40,11 @@ def _method(function: Any) -> Callable[..., Any]:
     return lambda *args: _run(function, *args)
 
 
+def _bitwise(function: Any) -> Callable[..., Any]:
+    """Not every device takes a Python number in these."""
+    return _method(lambda x, y: function(x, y if torch.is_tensor(y) else x.new_full((), y)))
+
+
 class DeviceMap:
     """A ``Map``, whose operations no trace sees."""
 
@@ -47,9 +52,9 @@ class DeviceMap:
         self.tensor, self.shape = tensor, tuple(tensor.shape)
 
     __eq__, __ne__, __gt__ = map(_method, (operator.eq, operator.ne, operator.gt))
-    __and__, __or__, __invert__ = map(_method, (operator.and_, operator.or_, operator.invert))
+    __and__, __or__, __rshift__ = map(_bitwise, (operator.and_, operator.or_, operator.rshift))
     __getitem__, __setitem__ = map(_method, (operator.getitem, _assign))
-    __rshift__, __bool__, __int__ = map(_method, (operator.rshift, bool, int))
+    __invert__, __bool__, __int__ = map(_method, (operator.invert, bool, int))
     any, all, sum = map(_method, (torch.any, torch.all, torch.count_nonzero))
     __mul__ = _method(lambda truths, byte: truths.view(torch.uint8) * byte)
     argmax = _method(lambda truths: truths.view(torch.uint8).argmax())

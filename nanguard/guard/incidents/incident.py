@@ -87,7 +87,9 @@ def describe(incident: Incident) -> Document:
         headline, *blocks = summary.describe(
             incident.report, Level.WARN, incident.rank, summary.ROWS_IN_AN_ERROR
         )
-        if isinstance(headline, Line):
+        if not incident.report.bad:
+            blocks.insert(0, Line(f"NaN or Inf in step {incident.step}", "bad"))
+        elif isinstance(headline, Line):
             blocks.insert(0, Line(f"{headline.text}, at step {incident.step}", "bad"))
     again = f"Step {incident.step} shows the same signs." if incident.count > 1 else ""
     saved = f"The batch is saved in {incident.path}." if incident.path else ""

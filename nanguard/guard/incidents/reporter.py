@@ -80,7 +80,7 @@ class IncidentReporter:
         incident = Incident(call.step, report, finding, outcome, note, rank=rank)
         with self._lock:
             is_told = known.is_new(signature, incident) and rank == frameworks.rank()
-            if is_told and self._dumper and call.recording:
+            if is_told and self._dumper and call.recording and not call.has_other_arguments():
                 path = self._dumper.save(incident, call.recording)
                 incident = dataclasses.replace(incident, path=path)
             incident = known.add(signature, incident)

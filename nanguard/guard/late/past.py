@@ -38,7 +38,7 @@ class PastStep(ModelStep):
         return self._thread is not threading.current_thread() and self._thread.is_alive()
 
     def lost_an_argument(self) -> bool:
-        return self._call.recording is not None and self._call.recording.lost_an_argument()
+        return self._call.has_other_arguments()
 
     def settle(
         self, running: Undo, state: policy.State, *, amid_gathering: bool

@@ -11,6 +11,7 @@ from ...report import NonFiniteError
 from ...report.log import log
 from ...report.render.document import Line
 from ...training.model_state import ModelState
+from ..incidents import incident as incidents
 from ..incidents.incident import Incident
 from ..pending import PendingUpdate
 from ..policy import Seen
@@ -53,8 +54,12 @@ class LateState(GuardState):
             if is_alone:
                 return [step.preview(running) for step in failed]
             self._settle(running)
+            train, protects = self._model, self._settings.on_nonfinite != "warn"
+            if failed and protects and running is own and train.has_bad_gradients(train.optimizers):
+                train.zero_gradients()  # No later call has a share in them yet.
         if self._error is not None:
-            log([Line(f"{self._error} The guard's next call will raise this.")])
+            blocks = incidents.describe(self.reporter.incidents.kept[-1])
+            log([*blocks, Line("If the guard is called again, it will raise this.")])
         return []
 
     def release(self, *, has_failed: bool) -> None:
@@ -76,6 +81,11 @@ class LateState(GuardState):
         self._hook(own, listeners.Listener())
         return own
 
+    def _record(self, *args: Any) -> None:
+        """A program may refill one input tensor between calls."""
+        self._copies_all |= any(map(PastStep.lost_an_argument, self._unsettled))
+        super()._record(*args)
+
     def _new_step(self, running: Running, *parts: Any) -> Step:
         self._raise_held()
         self._require_skipping()  # A checkpoint that is loaded says whether it is fused.
@@ -96,7 +106,6 @@ class LateState(GuardState):
                 self._unsettled.remove(step)
             except ValueError:  # Another thread has it.
                 continue
-            self._copies_all |= step.lost_an_argument()  # A program may refill one input tensor.
             state, is_gathering = (
                 self._state_for(step.function),
                 bool(present and present.gathers()),

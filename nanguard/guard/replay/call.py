@@ -41,8 +41,13 @@ class Call:
         own = not_replayed(self.recording.obstacle()) if self.recording else self.unrecorded
         return self.forbidden() or own
 
+    def has_other_arguments(self) -> bool:
+        """Since it ended, the program has written to one that was not copied."""
+        return self.is_late and self.recording is not None and self.recording.lost_an_argument()
+
     def bad_arguments(self) -> dict[str, Stats]:
-        bad = scan(self.recording.tensors() if self.recording else {}).bad
+        recording = None if self.has_other_arguments() else self.recording
+        bad = scan(recording.tensors() if recording else {}).bad
         return {n: s for n, s in bad.items() if s.num_nan or not self.train.is_constant(n)}
 
     def replay(self, stop: int | None, results: Container[str] | None = None) -> Outcome:
