@@ -190,9 +190,9 @@ class ModelState(TrainState[Snapshot]):
     def on_any_rank(self, verdict: Verdict, ranks: Ranks) -> bool:
         """With one wait, however many checks the verdict is of."""
         flags, are_several = self.adapter.flags, ranks.are_several()
-        if flags is None or not (are_several or len(list(parts_of(verdict))) > 1):
-            return ranks.any(bool(verdict))
-        if self.adapter.is_on_host(near := next(self.near())):
+        if not are_several and (type(verdict) is bool or len(list(parts_of(verdict))) == 1):
+            return bool(verdict)
+        if flags is None or self.adapter.is_on_host(near := next(self.near())):
             return ranks.any(bool(verdict))
         flag = flags.of(verdict, near)
         return bool(flags.on_any_rank([flag], ranks.group)[0] if are_several else flag)
