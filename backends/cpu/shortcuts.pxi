@@ -8,6 +8,8 @@ cdef extern from "Python.h":
     object call "PyObject_CallFunctionObjArgs"(object function, PyObject *argument, PyObject *end)
 
 
+from libc.math cimport INFINITY
+
 from nanguard.devices.protocol import Stats
 
 cdef tuple STATS_FIELDS = Stats.__slots__
@@ -40,7 +42,7 @@ cdef enum:
 
 
 cdef enum Purpose:
-    FIND, MEASURE, WRITE
+    FIND, MEASURE, PEAKS, WRITE
 
 
 cdef class NativeReader:
@@ -70,9 +72,11 @@ cdef class Gathering(Jobs):
     cdef NativeReader writer
 
     cdef object result(self, Py_ssize_t number, tuple tally):
-        """A Stats, without the cost of a frozen dataclass's ``__init__``."""
-        dtype, shape = self.outlines[number]
+        """A peak, or a Stats without the cost of a frozen dataclass's ``__init__``."""
         numel, nan, above, below, zero, low, high, mean, first = tally
+        if self.purpose == PEAKS:
+            return INFINITY if first is not None else 0.0 if low is None else max(-low, high)
+        dtype, shape = self.outlines[number]
         if first is not None:
             index = []
             for extent in reversed(shape):
@@ -104,6 +108,10 @@ cdef class Shortcuts:
         cdef Gathering work = self.gather(tensors, MEASURE)
         return None if work is None else work.tallies(&self.engine.settings)
 
+    def peaks(self, list tensors, /):
+        cdef Gathering work = self.gather(tensors, PEAKS)
+        return None if work is None else work.tallies(&self.engine.settings)
+
     def unscale_(self, x, scale, /):
         cdef ng_job *job
         cdef int axis
@@ -129,7 +137,7 @@ cdef class Shortcuts:
             return None
         cdef Gathering work = Gathering.__new__(Gathering)
         work.purpose = purpose
-        if purpose == MEASURE:
+        if purpose == MEASURE or purpose == PEAKS:
             work.outlines = []
             for tensor in <list>x:
                 if not self.add_tensor(work, tensor):

@@ -34,6 +34,9 @@ class Listener:
     def unscaled(self, scaler: Any, gradients: Any, found_inf: Any) -> None:
         """A ``LossScaler`` has unscaled gradients, and the program will act on its verdict."""
 
+    def clipped(self, factor: Any) -> None:
+        """The gradients are about to be divided by this, which may be a tensor."""
+
     def overflowed(self, scaler: Any, gradients: Sequence[tuple[str, Any]], gives_up: bool) -> None:
         """A ``LossScaler`` has found the first overflow of a step."""
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+N = TypeVar("N", int, float)
 Near = Callable[[], Iterable[Any]]
 """Gives the tensors that a collective is about. It runs on their device, if not on the host."""
 
@@ -71,9 +72,10 @@ def highest(numbers: Any, group: Any) -> Any:
     return numbers
 
 
-def _highest_of(numbers: list[int], group: Any, near: Near) -> list[int]:
+def _highest_of(numbers: list[N], group: Any, near: Near) -> list[N]:
     module, torch = _require(group), sys.modules["torch"]
-    vote = torch.tensor(numbers, dtype=torch.int32, device="cpu").to(_device_for(group, near))
+    dtype = torch.float32 if isinstance(numbers[0], float) else torch.int32
+    vote = torch.tensor(numbers, dtype=dtype, device="cpu").to(_device_for(group, near))
     module.all_reduce(vote, module.ReduceOp.MAX, group)
     return list(vote.tolist())
 
@@ -110,7 +112,7 @@ class Ranks:
     def gather(self, value: T) -> dict[int, T]:
         return from_every_rank(value, self.group, self._near)
 
-    def highest(self, numbers: list[int]) -> list[int]:
+    def highest(self, numbers: list[N]) -> list[N]:
         return _highest_of(numbers, self.group, self._near) if self.are_several() else numbers
 
 

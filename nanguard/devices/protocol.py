@@ -235,6 +235,9 @@ class Shortcuts(Protocol):
 
     def stats(self, tensors: list[Any], /) -> list[Stats] | None: ...
 
+    def peaks(self, tensors: list[Any], /) -> list[float] | None:
+        """Each one's largest magnitude, which is Inf if any value is not finite."""
+
     def unscale_(self, x: Any, scale: Any, /) -> bool | None: ...
 
 

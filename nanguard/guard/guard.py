@@ -31,7 +31,8 @@ class Guard:
 
     ``on_nonfinite`` is ``"raise"``, ``"skip"`` or ``"warn"``. ``model`` and ``optimizer`` may each
     be several, in a list or a dict. With no optimizer, the function's results are checked. With
-    torch.distributed initialised, the ranks of ``group`` (by default, all) act alike. With
+    torch.distributed initialised, the ranks of ``group`` (by default, all) act alike. A run
+    that diverges is taken back at most ``rollbacks`` times, and its learning rate capped. With
     ``sync=False`` a fused optimizer skips a bad update by itself, and the next call reports it.
     """
 
@@ -49,6 +50,7 @@ class Guard:
         log_every: int = 100,
         group: Any = None,
         sync: bool = True,
+        rollbacks: int = 0,
     ) -> None:
         settings = Settings(
             on_nonfinite=on_nonfinite,
@@ -59,6 +61,7 @@ class Guard:
             log_every=log_every,
             group=group,
             sync=sync,
+            rollbacks=rollbacks,
         )
         if inspect.isroutine(model):
             raise TypeError("Guard takes a model; to decorate a function, write @nanguard.Guard()")
@@ -70,6 +73,11 @@ class Guard:
     def incidents(self) -> list[Incident]:
         """The last 64 at most, oldest first. Repeats make room before first occurrences do."""
         return self._state.incidents()
+
+    @property
+    def warnings(self) -> list[Incident]:
+        """Signs that the run is blowing up, seen while every value was still finite."""
+        return self._state.warnings()
 
     def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
         if not callable(function):
@@ -111,13 +119,14 @@ class Guard:
             self._steps += 1
             return self._steps - 1
 
-    def state_dict(self) -> dict[str, int]:
-        """The counts of steps, of incidents in a row and of all incidents, with a version."""
+    def state_dict(self) -> dict[str, Any]:
+        """The counts of steps, of incidents in a row and of all incidents, and any cap on the rate."""
         unreported = len(self._state.settle(explains=False))
         in_a_row = [function.in_a_row for function, _ in self._functions.values()]
         most = max(in_a_row or [self._loaded_in_a_row])
         counts = self._steps, most + unreported, self._state.reporter.total + unreported
-        return {"version": VERSION, **dict(zip(_COUNTERS, counts, strict=True))}
+        named = dict(zip(_COUNTERS, counts, strict=True))
+        return {"version": VERSION, **named, **self._state.watch.caps_as_data()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """A state that cannot be used changes nothing."""
@@ -127,12 +136,14 @@ class Guard:
         try:
             for name in _COUNTERS:
                 require_count(name, storage.field(state, name, int), 0)
+            caps = self._state.watch.caps_in(state)
         except ValueError as error:
             raise ValueError(f"this is not a nanguard guard state: {error}") from None
         self._state.settle(explains=False)
         self._steps, self._loaded_in_a_row, self._state.reporter.total = (
             state[name] for name in _COUNTERS
         )
+        self._state.watch.load_caps(*caps)
         for function, _ in self._functions.values():
             function.in_a_row = self._loaded_in_a_row
 

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import math
+from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..base.failures import optional
 from ..base.stack import Site
 from ..devices.protocol import Verdict
+from ..report import NonFiniteError
 from ..training import adapter as adapters
+from ..training import history
+from ..training.gauges import Number, Sizes
+from ..training.history import Diagnosis, History, Update
 from ..training.model_state import ModelState
+from ..training.recording import MOST_WATCHED
 from ..training.scalers import ScalerAdapter
 from ..training.values import Named
 from . import policy
@@ -29,12 +36,17 @@ class ModelStep(Step):
         """The optimizers whose steps have not yet been allowed or refused."""
         self._moved: set[int] = set()
         """Those that may have written the weights."""
+        self._updates: dict[int, tuple[Update, Diagnosis | None]] = {}
+        """Those that have been judged and are being made, by the optimizer's number."""
         self._is_unchecked = self._has_updated = self._needs_backoff = False
 
     def before_backward(self, losses: Sequence[Any]) -> None:
         self._is_unchecked = True
         self._plan.saw_backward(after_a_step=len(self._waiting) < len(self.optimizers))
-        self._loss.see(losses)
+        self._see(losses)
+
+    def clipped(self, factor: Any) -> None:
+        self._watch.clipped_by = factor
 
     def unscaled(self, scaler: Any, gradients: Any, found_inf: Any) -> None:
         self._is_unchecked, self.function.takes_steps = False, bool(self.optimizers)
@@ -62,6 +74,7 @@ class ModelStep(Step):
         self._waiting.pop(id(optimizer), None)
         if self._plan.has_moved_already(optimizer):
             self._moved.add(id(optimizer))
+        self._watch.apply_caps()
         self._check_step(optimizer, own)
         self._observe(Seen.STEP)
         if not self._drops():
@@ -74,8 +87,8 @@ class ModelStep(Step):
     def step_taken(self, optimizer: Any) -> None:
         self._plan.step_taken(optimizer)
         self._note_update(optimizer)
-        verdict = self._train.check_update(optimizer)
-        self._judge_update(optimizer, self._train.on_any_rank(verdict, self._ranks))
+        weights, verdict = self._train.weights_of(optimizer)
+        self._judge_update(optimizer, self._train.gauge(verdict, (), weights, self._ranks))
 
     def close(self) -> None:
         train, snapshot = self._train, self._call.snapshot
@@ -85,6 +98,7 @@ class ModelStep(Step):
         elif not self.ending and self._settings.on_nonfinite != "warn" and self._bad_buffers():
             # The program may catch its error, and carry on.
             train.restore(snapshot._replace(optimizers={}))
+        self._watch.scalers |= self._call.scalers
         self._plan.call_ended(has_stepped_all=not self._waiting)
         super().close()
 
@@ -94,7 +108,7 @@ class ModelStep(Step):
     def _count_request(self) -> None:
         self._requests += 1
         self.function.takes_steps = True
-        if self.state.stage is Stage.DROPPED and not self._waiting:
+        if self.state.stage is Stage.DROPPED and not (self._waiting or self._watch.due):
             self._observe(Seen.END)  # Each has lost one step, and this is a further update.
 
     def _note_update(self, optimizer: Any) -> None:
@@ -102,8 +116,17 @@ class ModelStep(Step):
         self._has_updated |= self.state.stage is not Stage.OVERFLOWED
 
     def _check_step(self, optimizer: Any, scaler: ScalerAdapter | None) -> None:
-        if not self._is_suspect(self._due(optimizer)):
-            return
+        if self.state.stage not in policy.GOING_WELL or self._watch.due:
+            self._watch.take_numbers()
+            if not self._is_suspect(self._due(optimizer)):
+                return
+        else:
+            verdict = self._loss.is_known_bad or self._screen(self._due(optimizer), optimizer)
+            numbers, gradients = self._to_gauge(optimizer, scaler)
+            sizes = self._train.gauge(verdict, numbers, gradients, self._ranks)
+            if not sizes.is_bad:
+                self._loss.unread.clear()
+                return self._judge_sizes(optimizer, sizes, self._train.adapter.rates(optimizer))
         is_curable = scaler is not None and not scaler.is_at_floor()
         due = [optimizer] if is_curable else self._due(optimizer)
         is_bad = self._has_bad_gradients(due)
@@ -121,7 +144,7 @@ class ModelStep(Step):
 
     def _is_suspect(self, optimizers: Sequence[Any]) -> bool:
         """All that a healthy step needs, with one wait for its device and one vote."""
-        if self.state.stage in policy.HAS_INCIDENT:
+        if self.state.stage in policy.HAS_INCIDENT or self._watch.due:
             return False
         due = () if self.state.stage in policy.LOST_EARLIER else optimizers
         verdict = self._loss.is_known_bad or self._screen(due)
@@ -129,13 +152,59 @@ class ModelStep(Step):
             self._loss.unread.clear()
         return is_suspect
 
-    def _screen(self, optimizers: Sequence[Any]) -> Verdict:
+    def _screen(self, optimizers: Sequence[Any], gauged: Any = None) -> Verdict:
+        others = [each for each in optimizers if each is not gauged]
         has_buffers = bool(self._call.snapshot.buffers)
-        return self._train.screen(self._loss.unread, optimizers, buffers=has_buffers)
+        return self._train.screen(self._loss.unread, others, buffers=has_buffers)
 
-    def _judge_update(self, optimizer: Any, is_bad: bool, site: Site | None = None) -> None:
+    def _see(self, losses: Sequence[Any], *, scaled: bool = False) -> None:
+        adapter = self._train.adapter
+        for loss in self._loss.see(losses, scaled=scaled):
+            is_number = adapters.of_class(type(loss)) is adapter and math.prod(loss.shape) == 1
+            self._watch.add_loss(adapter.number(loss) if is_number else math.nan)
+
+    def _to_gauge(
+        self, optimizer: Any, scaler: ScalerAdapter | None
+    ) -> tuple[list[Number], list[Any]]:
+        """The numbers that an update's history needs, and its gradients."""
+        train, watch, recording = self._train, self._watch, self._call.recording
+        if (number := self.optimizers.index(optimizer)) not in watch.histories:
+            first = train.gauge(False, (), train.weights_of(optimizer)[0], self._ranks)
+            watch.histories[number] = History(first.peaks)
+        floats = recording.floats if recording else []
+        if recording and len(floats) != len(watch.arguments):
+            watch.arguments = recording.names_of_floats()
+        arguments = [*map(train.size_of, floats), *[0.0] * (MOST_WATCHED - len(floats))]
+        is_raw = train.adapter.has_raw_gradients(optimizer)
+        divisor = 1.0 if scaler is None else scaler.divisor(optimizer, is_raw=is_raw)
+        gradients = list(map(train.adapter.gradient, train.adapter.parameters(optimizer)))
+        return [*watch.take_numbers(), divisor, *arguments], gradients
+
+    def _judge_sizes(self, optimizer: Any, sizes: Sizes, rates: tuple[float, ...]) -> None:
+        """Of finite gradients. With a closure, only its first call's count."""
+        if (number := self.optimizers.index(optimizer)) in self._updates:
+            return
+        is_raw = self._train.adapter.has_raw_gradients(optimizer)
+        update = history.update_of(self._call.step, rates, sizes, is_raw=is_raw)
+        try:
+            diagnosis, is_given_up = self._watch.judge(
+                number, update, can_drop=not self._call.is_late
+            )
+        except NonFiniteError:
+            self._observe(Seen.RUINOUS)
+            self._is_given_up = True
+            raise
+        if is_given_up:
+            self._observe(Seen.RUINOUS)
+        else:
+            self._updates[number] = update, diagnosis
+
+    def _judge_update(self, optimizer: Any, sizes: Sizes, site: Site | None = None) -> None:
         """``site`` is that of the step, if the program has gone on since."""
-        decision = self._observe(Seen.BAD_UPDATE if is_bad else Seen.SOUND_UPDATE)
+        number = self.optimizers.index(optimizer)
+        if (judged := self._updates.pop(number, None)) is not None:
+            self._watch.add(number, judged[0]._replace(weights=array("f", sizes.peaks)), judged[1])
+        decision = self._observe(Seen.BAD_UPDATE if sizes.is_bad else Seen.SOUND_UPDATE)
         if decision.action is not None:
             evidence, found = evidences.of_update(self._call, optimizer, site)
             outcome = "The update was applied, and skipping cannot undo it."

@@ -38,6 +38,8 @@ class Seen(_Named):
     """A fault on which the program raised by itself."""
     OVERFLOW = enum.auto()
     """Bad gradients that a scaler will deal with."""
+    RUINOUS = enum.auto()
+    """An update that is given up, though its values are finite."""
     STEP = enum.auto()
     """The program asks for the update."""
     SOUND_UPDATE = enum.auto()
@@ -84,6 +86,8 @@ _ROWS: list[tuple[Stage, tuple[Seen, ...], Stage]] = [
     (Stage.HEALTHY, FAULTS, Stage.FAILED),
     (Stage.HEALTHY, (Seen.OVERFLOW,), Stage.OVERFLOWED),
     (Stage.HEALTHY, (Seen.BAD_UPDATE,), Stage.RUINED),
+    (Stage.HEALTHY, (Seen.RUINOUS,), Stage.DROPPED),
+    (Stage.OVERFLOWED, (Seen.RUINOUS,), Stage.DROPPED),
     (Stage.OVERFLOWED, FAULTS, Stage.FAILED),
     (Stage.OVERFLOWED, (Seen.BAD_UPDATE,), Stage.RUINED),
     (Stage.OVERFLOWED, _ENDS, Stage.HEALTHY),
@@ -106,7 +110,7 @@ HAS_INCIDENT = Stage.FAILED, Stage.FAILED_AGAIN, Stage.RUINED
 """A call has one at most, so nothing more is checked."""
 LOST_EARLIER = Stage.SPOILED, Stage.DROPPED
 """What is in the gradients has been reported and counted."""
-_GOING_WELL = Stage.HEALTHY, Stage.OVERFLOWED
+GOING_WELL = Stage.HEALTHY, Stage.OVERFLOWED
 _DROPPING = Stage.FAILED, Stage.FAILED_AGAIN, Stage.DROPPED
 
 
@@ -129,13 +133,13 @@ def decide(settings: Settings, state: State, seen: Seen) -> Decision:
         return Decision(state)
     if seen is Seen.BAD_UPDATE or seen is Seen.SOUND_UPDATE:
         weights_are_bad = seen is Seen.BAD_UPDATE
-    elif seen is Seen.PROGRESS and stage in _GOING_WELL:
+    elif seen is Seen.PROGRESS and stage in GOING_WELL:
         in_a_row = 0
     after = TRANSITIONS.get((stage, seen), stage)
     if stage in HAS_INCIDENT or after not in HAS_INCIDENT:
         return Decision(State(after, in_a_row, weights_are_bad))
 
-    is_new_loss = stage in _GOING_WELL and seen is not Seen.CRASH
+    is_new_loss = stage in GOING_WELL and seen is not Seen.CRASH
     action = _action(settings, seen, is_new_loss and in_a_row >= settings.max_consecutive)
     # Under "warn", what an earlier fault has damaged goes on failing.
     is_repeat = action is Action.WARN and seen is Seen.INCURABLE and in_a_row > 0

@@ -24,6 +24,7 @@ class Settings:
     log_every: int = 100
     group: Any = None
     sync: bool = True
+    rollbacks: int = 0
 
     def __post_init__(self) -> None:
         if self.on_nonfinite not in ACTIONS:
@@ -35,6 +36,11 @@ class Settings:
                 raise TypeError(f"{name} must be True or False, not {value!r}")
         require_count("max_consecutive", self.max_consecutive, 1)
         require_count("log_every", self.log_every, 1)
+        require_count("rollbacks", self.rollbacks, 0)
+        if self.rollbacks and self.on_nonfinite == "warn":
+            raise ValueError(
+                "rollbacks cannot be used with on_nonfinite='warn', which lets every update through"
+            )
         ranks.validate(self.group)
         for name, path in ("dump_dir", self.dump_dir), ("log", self.log):
             if path is not None and not isinstance(path, (str, os.PathLike)):

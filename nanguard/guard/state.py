@@ -28,6 +28,7 @@ from .policy import Seen, Stage
 from .replay import Call, not_replayed
 from .settings import Settings
 from .step import FunctionRecord, Step
+from .watch import Watch
 
 
 class Running(Undo):
@@ -54,6 +55,9 @@ class GuardState:
         self.reporter = IncidentReporter(settings, Ranks(settings.group, alone=is_alone, near=near))
         self.why_no_replay = not_replayed("" if settings.replay else "replay is off")
         self._carried = policy.State()
+        self.watch = Watch(settings, train or ReturnedState(), self.reporter)
+        if settings.rollbacks and train is not None and not optimizers:
+            raise ValueError("rollbacks needs the optimizer, or a step that returns its state")
         self._running: dict[int, Running] = {}
         """By thread."""
         self._pending: PendingUpdate | None = None
@@ -90,6 +94,9 @@ class GuardState:
     ) -> None:
         """``again`` can run the call again, and may set attributes of the ``owners``."""
         self._enter(running)
+        if self.watch.due:  # An interrupt came before it was done.
+            self._roll_back(function)
+        self.watch.before_call(number)
         self.reporter.retry_dumps()
         scalers = {id(each.scaler): each for each in self._scalers if each.is_on()}
         call = Call(train, number, scalers, self.reporter.ranks, running, self._obstacle)
@@ -98,7 +105,10 @@ class GuardState:
         call.snapshot = train.snapshot(call.recording)
 
         self._end_pending()
-        parts, state = (self._settings, self._decide, self.reporter), self._state_for(function)
+        parts, state = (
+            (self._settings, self._decide, self.reporter, self.watch),
+            self._state_for(function),
+        )
         running.step = step = self._new_step(running, *parts, function, call, state)
         running.add(self._end, step, function, call)
         listeners.listen(running, step)
@@ -115,6 +125,10 @@ class GuardState:
         if running.log is not None:
             running.log.finish(result)
         return running.step.finish(result, has_result=has_result)
+
+    def warnings(self) -> list[Incident]:
+        self.settle(explains=False)
+        return list(self.reporter.warnings)
 
     def incidents(self) -> list[Incident]:
         unreported, kept = self.settle(explains=True), list(self.reporter.incidents.kept)
@@ -181,7 +195,13 @@ class GuardState:
         self._carried = self._decide(step.state, step.ending or Seen.END).state
         function.in_a_row = self._carried.in_a_row
         step.close()
+        if self.watch.due:
+            self._roll_back(function)
         self._copies_all |= call.recording is not None and call.recording.lost_an_argument()
+
+    def _roll_back(self, function: FunctionRecord) -> None:
+        self.watch.roll_back()
+        self._carried, function.in_a_row = policy.State(), 0
 
     def _leave(self, thread: int) -> None:
         try:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +23,7 @@ from .incidents.reporter import IncidentReporter
 from .policy import Action, Decision, Seen, Stage
 from .replay import Call, Outcome
 from .settings import Settings
+from .watch import Watch
 
 
 @dataclass
@@ -42,13 +44,14 @@ class Step(Listener):
         settings: Settings,
         decide: policy.Decide,
         reporter: IncidentReporter,
+        watch: Watch,
         function: FunctionRecord,
         call: Call,
         state: policy.State,
     ) -> None:
         self._settings, self._reporter, self.function = settings, reporter, function
         self._call, self._train, self._ranks = call, call.train, reporter.ranks
-        self._decide, self.state = decide, state
+        self._decide, self.state, self._watch = decide, state, watch
         self.ending: Seen | None = None
         """``None`` until the call has returned."""
         self._incident: Incident | None = None
@@ -61,7 +64,7 @@ class Step(Listener):
     def scaled(self, scaler: Any, loss: Any) -> None:
         """The loss is looked at before it is scaled, which may well overflow."""
         self._call.scalers[id(scaler)] = adapters.scaler(scaler)
-        self._loss.see([x.value for x in nest.walk(loss) if hasattr(x.value, "shape")], scaled=True)
+        self._see([x.value for x in nest.walk(loss) if hasattr(x.value, "shape")], scaled=True)
 
     def unscaled(self, scaler: Any, gradients: Any, found_inf: Any) -> None:
         own = self._call.scalers[id(scaler)] = adapters.scaler(scaler)
@@ -98,6 +101,9 @@ class Step(Listener):
         for scaler in self._call.scalers.values() if self._is_given_up and not self.ending else ():
             scaler.abandon_step()
 
+    def _see(self, losses: Sequence[Any], *, scaled: bool = False) -> None:
+        self._loss.see(losses, scaled=scaled)
+
     def _observe(self, seen: Seen) -> Decision:
         decision = self._decide(self.state, seen)
         self.state = decision.state
@@ -121,7 +127,7 @@ class Step(Listener):
 
     def _check(self, is_bad: bool, tensors: Callable[[], Named], stop: int | None) -> None:
         """``tensors`` gives those that were looked at, and a replay goes as far as ``stop``."""
-        if self.state.stage in policy.HAS_INCIDENT:
+        if self.state.stage in policy.HAS_INCIDENT or self._watch.due:
             return
         buffers = self._bad_buffers()
         if self._ranks.any(bool(is_bad or buffers or self._loss.is_bad)):
@@ -174,6 +180,7 @@ class Step(Listener):
     def _report(
         self, decision: Decision, evidence: Evidence, replay: Callable[[], Outcome], outcome: str
     ) -> None:
+        may_roll_back = decision.action is not Action.ANNOTATE
         self._incident = self._reporter.report(
             self._call,
             evidence,
@@ -183,7 +190,11 @@ class Step(Listener):
             in_a_row=bool(self.function.in_a_row) and not self._call.is_late,
             is_repeat=decision.is_repeat,
             printed=decision.action in (Action.WARN, Action.SKIP),
+            reframe=functools.partial(self._watch.reframe, may_roll_back=may_roll_back),
+            is_suspect=bool(
+                may_roll_back and self._watch.can_roll_back() and self._watch.suspect()
+            ),
         )
         self._is_given_up = True
-        if decision.action in (Action.RAISE, Action.GIVE_UP):
+        if decision.action in (Action.RAISE, Action.GIVE_UP) and not self._watch.due:
             raise as_error(self._incident)

@@ -28,6 +28,7 @@ class TrainerGuard:
         log: PathLike | None = None,
         log_every: int = 100,
         sync: bool = True,
+        rollbacks: int = 0,
     ) -> None:
         self._settings = Settings(
             on_nonfinite=on_nonfinite,
@@ -37,12 +38,18 @@ class TrainerGuard:
             log=log,
             log_every=log_every,
             sync=sync,
+            rollbacks=rollbacks,
         )
 
     @property
     def incidents(self) -> list[Incident]:
         """As ``Guard.incidents``, for the present or the last run of the trainer."""
         return self._state.incidents() if self._state else []
+
+    @property
+    def warnings(self) -> list[Incident]:
+        """As ``Guard.warnings``."""
+        return self._state.warnings() if self._state else []
 
     def __getstate__(self) -> dict[str, Any]:
         """A trainer pickles its callbacks to start other processes."""

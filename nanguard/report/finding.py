@@ -41,6 +41,16 @@ class Event:
         return f"{self.what} ({self.where()})" if self.where() else self.what
 
 
+@dataclass(frozen=True, slots=True)
+class Point:
+    """One update in a run's history. ``gradient`` is a largest magnitude."""
+
+    step: int
+    loss: float | None
+    gradient: float | None
+    rate: float | None
+
+
 @dataclass(frozen=True, repr=False)
 class Finding:
     """Which operation made the first bad value, where, and why.
@@ -72,6 +82,10 @@ class Finding:
     """Where the operation ran, if that is not the line given."""
     code: str = "unknown"
     """A stable name for the cause, such as ``"log-of-zero"``."""
+    since: int | None = None
+    """For a cause that lies in the run, the first step at which it shows."""
+    history: tuple[Point, ...] = ()
+    """Some updates from just before that on."""
 
     def __setstate__(self, state: dict[str, Any] | list[Any]) -> None:
         """An older pickle lists the fields in their order, and has no code."""
@@ -88,7 +102,11 @@ class Finding:
         try:
             output = storage.field(data, "output", dict, NoneType)
             return cls(
-                **_plain_fields(cls, {"code": "unknown", **data}),
+                **_plain_fields(cls, {"code": "unknown", "since": None, **data}),
+                history=tuple(
+                    Point(**_plain_fields(Point, each))
+                    for each in storage.field({"history": [], **data}, "history", list)
+                ),
                 inputs=tuple(map(storage.stats_from_data, storage.field(data, "inputs", list))),
                 output=None if output is None else storage.stats_from_data(output),
                 chain=_events(data, "chain"),
@@ -143,6 +161,7 @@ _PLAIN_TYPES = {
     "int": (int,),
     "str | None": (str, NoneType),
     "int | None": (int, NoneType),
+    "float | None": (int, float, NoneType),
 }
 
 

@@ -45,19 +45,23 @@ class _Undecided:
     def stats(self, tensors: list[Any], /) -> list[Stats] | None:
         return None if (own := _load()) is None else own.stats(tensors)
 
+    def peaks(self, tensors: list[Any], /) -> list[float] | None:
+        return None if (own := _load()) is None else own.peaks(tensors)
+
     def unscale_(self, x: Any, scale: Any, /) -> bool | None:
         return None if (own := _load()) is None else own.unscale_(x, scale)
 
 
 all_finite: Callable[[Any], bool | None]
 stats: Callable[[list[Any]], list[Stats] | None]
+peaks: Callable[[list[Any]], list[float] | None]
 unscale_: Callable[[Any, Any], bool | None]
 
 
 def _use(own: Shortcuts) -> None:
     """The backend's own methods are the functions, so that no Python frame lies between."""
-    global all_finite, stats, unscale_
-    all_finite, stats, unscale_ = own.all_finite, own.stats, own.unscale_
+    global all_finite, stats, peaks, unscale_
+    all_finite, stats, peaks, unscale_ = own.all_finite, own.stats, own.peaks, own.unscale_
 
 
 def _load() -> Shortcuts | None:

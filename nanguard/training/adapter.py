@@ -140,6 +140,17 @@ class TrainingAdapter(ABC):
         """Cut off from any graph, and needing a gradient if the original does."""
 
     @abstractmethod
+    def number(self, tensor: Any) -> Any:
+        """Of a tensor with one element: a float, or a copy if to read it would wait."""
+
+    @abstractmethod
+    def to_host(self, tensor: Any, into: Any = None) -> Any:
+        """A copy of this rank's part of it, in that earlier one's memory if it fits."""
+
+    def from_host(self, tensor: Any, values: Any) -> None:
+        self.write(tensor, values)
+
+    @abstractmethod
     def write(self, tensor: Any, values: Any) -> None: ...
 
     # Training
@@ -166,6 +177,22 @@ class TrainingAdapter(ABC):
     @abstractmethod
     def save(self, optimizer: Any) -> Callable[[], None]:
         """Copies the weights and the state, and gives what puts them back, as often as asked."""
+
+    @abstractmethod
+    def held(self, optimizer: Any) -> tuple[list[Any], Callable[[], None]]:
+        """The tensors that it writes, and what gives its state their present arrangement again."""
+
+    @abstractmethod
+    def rates(self, optimizer: Any) -> tuple[float, ...]:
+        """For each parameter group. One that is on a device is NaN."""
+
+    @abstractmethod
+    def cap_rates(self, optimizer: Any, caps: Sequence[float]) -> None:
+        """It also raises a negative rate to 0."""
+
+    def has_raw_gradients(self, optimizer: Any) -> bool:
+        """Whether it unscales and clips copies, and leaves the model's own as they were."""
+        return False
 
     @abstractmethod
     def zero_gradient(self, parameter: Any) -> None: ...

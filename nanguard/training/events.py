@@ -106,6 +106,11 @@ def backward(run: Callable[[], Any], roots: Sequence[Any], losses: Sequence[Any]
     return result
 
 
+def clipped(factor: Callable[[], Any]) -> None:
+    for listener in listeners.current():
+        listener.clipped(factor())
+
+
 def before_update(optimizer: Any) -> None:
     for listener in listeners.current():
         listener.before_update(optimizer)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..base.patching import Undo
+from ..base.ranks import Ranks
 from ..devices.protocol import Verdict
 from .allowances import Allowance
 
@@ -29,8 +30,21 @@ class Flags(ABC):
         """One all-reduce. They come back on the host if that is where it ran."""
 
     @abstractmethod
-    def fetch(self, flags: Sequence[Flag]) -> Callable[[], list[bool]]:
-        """Starts a copy to the host. What it gives waits for that, and not for later work."""
+    def peak(self, tensor: Any) -> Any:
+        """Its largest magnitude."""
+
+    @abstractmethod
+    def gauge(
+        self, verdict: Verdict, numbers: Sequence[Any], tensors: list[Any], near: Any, ranks: Ranks
+    ) -> Any:
+        """The vector that ``gauges.Sizes`` is read from. With several ranks it is agreed."""
+
+    @abstractmethod
+    def fetch(self, values: Sequence[Any]) -> Callable[[], list[float]]:
+        """Starts to copy flags and vectors to the host, end to end.
+
+        What it gives waits for that, and not for later work.
+        """
 
     @abstractmethod
     def require_skipping(self, optimizer: Any) -> None:

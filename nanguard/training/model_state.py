@@ -13,11 +13,15 @@ from ..devices.verdicts import any_of, parts_of
 from ..tensors import deliberate, nest
 from ..tensors.adapter import Role
 from . import adapter as adapters
+from . import gauges
 from .adapter import TrainingAdapter
 from .allowances import Allowance, counts
+from .gauges import Number, Sizes
 from .recording import Recording
 from .state import Damage, TrainState
 from .values import Named, bad_tally, is_bad
+
+_LARGEST_WATCHED = 1 << 28
 
 
 class Slot(NamedTuple):
@@ -163,7 +167,78 @@ class ModelState(TrainState[Snapshot]):
         tensors = [*losses, *map(self.adapter.gradient, self.parameters(optimizers))]
         slots = self._slots() if buffers else ()
         own = [(s.identity(), s.tensor) for s in slots if self.adapter.may_be_bad(s.tensor)]
-        return self._start_judging(tensors, own)
+        return self._start_judging(tensors, own) if tensors or own else False
+
+    def weights_of(self, optimizer: Any) -> tuple[list[Any], Verdict]:
+        """Those that must be finite, and the verdict on all else that ``check_update`` checks."""
+        parameters, state = self.adapter.parameters(optimizer), self.adapter.divisors(optimizer)
+        apart = [(id(p), p) for p in parameters if id(p) in self._allowed] if self._allowed else []
+        plain = [None if id(p) in self._allowed else p for p in parameters] if apart else parameters
+        return plain, self._start_judging(state, apart) if state or apart else False
+
+    def gauge(
+        self, verdict: Verdict, numbers: Sequence[Number], tensors: list[Any], ranks: Ranks
+    ) -> Sizes:
+        """With one wait and one vote. ``None`` among the tensors has the size 0."""
+        flags, near = self.adapter.flags, next(self.near())
+        if flags is not None and not self.adapter.is_on_host(near):
+            vector = flags.gauge(verdict, numbers, tensors, near, ranks)
+            return Sizes.of(flags.fetch([vector])(), len(numbers))
+        given = [each for each in tensors if each is not None]
+        peaks = self.peaks(given) if given else []
+        if len(given) < len(tensors):
+            own = iter(peaks)
+            peaks = [0.0 if each is None else next(own) for each in tensors]
+        return gauges.on_host(verdict, numbers, peaks, ranks)
+
+    def size_of(self, tensor: Any) -> Number:
+        """Of an argument, or 0 if that would cost a wait or a long read."""
+        adapter = self.adapter
+        if not isinstance(tensor, adapter.tensor) or adapter.nbytes(tensor) > _LARGEST_WATCHED:
+            return 0.0
+        if adapter.is_on_host(tensor):
+            return self.peaks([tensor])[0]
+        return adapter.flags.peak(tensor) if adapter.flags else 0.0
+
+    def size(self) -> int:
+        return sum(map(self.adapter.nbytes, self._held()[0]))
+
+    def reserve(self, copies: list[Any]) -> None:
+        copies += map(self.adapter.to_host, self._held()[0][len(copies) :])
+
+    def keep(self, copies: list[Any]) -> Callable[[], Any]:
+        (tensors, rearrangers), slots = self._held(), self._slots()
+        copies += [None] * (len(tensors) - len(copies))
+        for place, tensor in enumerate(tensors):
+            copies[place] = self.adapter.to_host(tensor, copies[place])
+        pairs = list(zip(tensors, copies, strict=False))
+
+        def restore() -> None:
+            for slot in slots:
+                if getattr(slot.module, slot.key, None) is not slot.tensor:
+                    setattr(slot.module, slot.key, slot.tensor)
+            for rearrange in rearrangers:
+                rearrange()
+            for tensor, values in pairs:
+                self.adapter.from_host(tensor, values)
+            self.zero_gradients()
+
+        return restore
+
+    def cap_rates(self, number: int, rates: Sequence[float]) -> None:
+        self.adapter.cap_rates(self.optimizers[number], rates)
+
+    def layers(self, number: int) -> list[str]:
+        names = self.names()
+        own = (names[id(p)] for p in self.adapter.parameters(self.optimizers[number]))
+        return [name.rpartition(".")[0] or name for name in own]
+
+    def _held(self) -> tuple[list[Any], list[Callable[[], None]]]:
+        """Frozen weights are left out, unless an optimizer has them."""
+        held = [self.adapter.held(each) for each in self.optimizers]
+        tensors = [*self.parameters(self.optimizers), *(slot.tensor for slot in self._slots())]
+        tensors += [tensor for own, _ in held for tensor in own]
+        return list({id(each): each for each in tensors}.values()), [each for _, each in held]
 
     def expect_masks(self) -> None:
         """Any buffer that has been written since this was first called may have become one."""
@@ -241,7 +316,7 @@ class ModelState(TrainState[Snapshot]):
                 setattr(slot.module, slot.key, slot.tensor)
             self.adapter.write(slot.tensor, values)
 
-    def _start_judging(self, plain: list[Any], keyed: list[tuple[Hashable, Any]]) -> Verdict:
+    def _start_judging(self, plain: list[Any], keyed: Sequence[tuple[Hashable, Any]]) -> Verdict:
         allowed, flags = self._allowed, self.adapter.flags
         verdict = self.start_check(plain + [x for key, x in keyed if key not in allowed])
         apart = [(x, allowed[key]) for key, x in keyed if key in allowed]

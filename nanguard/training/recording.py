@@ -18,6 +18,7 @@ from . import attributes, randomness
 from .adapter import TrainingAdapter
 from .values import Named
 
+MOST_WATCHED = 4
 LARGEST_COPIED = 1 << 20
 """Bytes. A larger argument may be a whole data set, and is copied only if calls change it."""
 
@@ -38,6 +39,8 @@ class Recording:
         self.function, self._adapter, self._copy_all = function, adapter, copy_all
         self._uncopied: list[tuple[TrainingAdapter, Any, int]] = []
         self._takes_iterator = False
+        self.floats: list[Any] = []
+        """The first few tensors among the arguments that could be out of scale."""
         self.given = args, dict(kwargs)
         self.args = tuple([nest.mapped(value, self._kept) for value in args])
         self.kwargs = {key: nest.mapped(value, self._kept) for key, value in kwargs.items()}
@@ -94,7 +97,17 @@ class Recording:
         except (TypeError, ValueError):
             return {"args": args, **kwargs}
 
+    def names_of_floats(self) -> list[str]:
+        names = {id(value): name for name, value in nest.plain_leaves(self.named())}
+        return [names.get(id(each), "") for each in self.floats]
+
     def _kept(self, value: Any) -> Any:
+        kept = self._copied_if_small(value)
+        if len(self.floats) < MOST_WATCHED and "float" in str(getattr(kept, "dtype", "")).lower():
+            self.floats.append(kept)
+        return kept
+
+    def _copied_if_small(self, value: Any) -> Any:
         adapter = adapters.of_class(type(value))
         if adapter is not None and isinstance(value, adapter.tensor):
             if not self._copy_all and adapter.nbytes(value) > LARGEST_COPIED:

@@ -59,6 +59,10 @@ class ScalerAdapter(ABC):
     def start_afresh(self) -> None:
         """Forgets the present step. It assigns attributes, and changes none in place."""
 
+    def divisor(self, optimizer: Any, *, is_raw: bool) -> Any:
+        """What that optimizer's gradients are scaled by at present: a float, or a tensor."""
+        return 1.0
+
     def floor_verdict(self) -> Verdict:
         """As ``is_at_floor``, and with no wait if the scale is on a device."""
         return self.is_at_floor()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -12,6 +13,7 @@ from ..checks import all_finite, start_check
 from ..devices.protocol import Verdict
 from ..tensors import nest
 from ..tensors.adapter import Role
+from . import values
 from .adapter import TrainingAdapter
 from .allowances import Allowance
 from .recording import Recording
@@ -62,6 +64,38 @@ class TrainState(ABC, Generic[S]):
 
     def returned(self, result: Any) -> None:
         """Hears what a call gave back, if later ones may have to be skipped."""
+
+    # For rollbacks
+
+    def has_state(self) -> bool:
+        return bool(self.optimizers)
+
+    def size(self) -> int:
+        """In bytes, of all that ``keep`` copies."""
+        raise NotImplementedError
+
+    def reserve(self, copies: list[Any]) -> None:
+        """Adds the host memory that ``keep`` will need, and leaves what is there as it is."""
+        raise NotImplementedError
+
+    def keep(self, copies: list[Any]) -> Callable[[], Any]:
+        """Copies the whole state into that memory, and gives what brings it back."""
+        raise NotImplementedError
+
+    def cap_rates(self, number: int, rates: Sequence[float]) -> None:
+        """Of the optimizer with that number."""
+
+    def layers(self, number: int) -> list[str]:
+        """For each tensor whose size is in that optimizer's history."""
+        return []
+
+    def peaks(self, tensors: list[Any]) -> list[float]:
+        try:
+            return values.peaks(tensors)
+        except UnreadableError:
+            if len(tensors) > 1:
+                return [self.peaks([each])[0] for each in tensors]
+            return [0.0 if self._is_finite(tensors[0]) else math.inf]
 
     def modules(self) -> Iterable[tuple[str, Any]]:
         return ()

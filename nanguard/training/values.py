@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from ..base.errors import UnreadableError
 from ..checks import all_finite
 from ..devices.protocol import Tally
-from ..tensors import nest
+from ..tensors import fast_path, nest
 from ..tensors.measure import measure
 
 Named = dict[str, Any]
@@ -30,6 +31,19 @@ def bad_tally(tensor: Any) -> Tally | None:
         return next((tally for tally in tallies if tally.finite < tally.numel), None)
     except UnreadableError:
         return None
+
+
+def peaks(tensors: list[Any]) -> list[float]:
+    """Each one's largest magnitude, which is Inf if any value is not finite. It waits once."""
+    if (quick := fast_path.peaks(tensors)) is not None:
+        return quick
+    own = [list(nest.walk([each])) for each in tensors]
+    tallies = (each.tally for each in measure([leaf.view() for parts in own for leaf in parts]))
+    return [max((_peak(next(tallies)) for _ in parts), default=0.0) for parts in own]
+
+
+def _peak(tally: Tally) -> float:
+    return math.inf if tally.finite < tally.numel else max(-(tally.min or 0.0), tally.max or 0.0)
 
 
 def leaves(named: Named) -> Named:

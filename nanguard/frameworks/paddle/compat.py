@@ -103,6 +103,9 @@ auxiliary_of = _attribute(
 )
 
 
+rate_of = _attribute("Optimizer._learning_rate", lost="a scheduled learning rate cannot be capped")
+
+
 def epsilon_of(optimizer: Any) -> Any:
     return getattr(optimizer, "_epsilon", None)
 
@@ -121,7 +124,11 @@ def loss_scale(scaler: Any) -> float:
 
 def scaler_will_skip(scaler: Any, optimizer: Any) -> bool:
     """Given bad gradients: it has yet to look at them, or it has found them so."""
-    return _states_of(scaler)[id(optimizer)]["state"].name == "INIT" or bool(_found_inf(scaler))
+    return not has_unscaled(scaler, optimizer) or bool(_found_inf(scaler))
+
+
+def has_unscaled(scaler: Any, optimizer: Any) -> bool:
+    return bool(_states_of(scaler)[id(optimizer)]["state"].name != "INIT")
 
 
 def forget_step(scaler: Any) -> None:

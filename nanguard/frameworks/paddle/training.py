@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -40,6 +41,10 @@ class PaddleScaler(ScalerAdapter):
     def forgo(self, optimizer: Any, *, backs_off: bool) -> None:
         compat.set_scaler_verdict(self.scaler, backs_off)
         self.start_afresh()
+
+    @or_else(always(math.nan))
+    def divisor(self, optimizer: Any, *, is_raw: bool) -> Any:
+        return 1.0 if compat.has_unscaled(self.scaler, optimizer) else self.scale()
 
     def start_afresh(self) -> None:
         compat.forget_step(self.scaler)
@@ -105,6 +110,15 @@ class PaddleTraining(TrainingAdapter):
         result.stop_gradient = tensor.stop_gradient
         return result
 
+    def number(self, tensor: Any) -> Any:
+        return float(tensor.item()) if self.is_on_host(tensor) else math.nan
+
+    def to_host(self, tensor: Any, into: Any = None) -> Any:
+        if into is not None and (into.shape, into.dtype) == (tensor.shape, tensor.dtype):
+            into.copy_(tensor.detach(), True)
+            return into
+        return tensor.detach().clone() if self.is_on_host(tensor) else tensor.detach().cpu()
+
     def write(self, tensor: Any, values: Any) -> None:
         compat.write(tensor, values)
 
@@ -130,15 +144,23 @@ class PaddleTraining(TrainingAdapter):
             yield key, parameter, {**state, "master": masters[key]} if key in masters else state
 
     def save(self, optimizer: Any) -> Callable[[], None]:
-        state = {key: dict(own) for key, own in compat.accumulators_of(optimizer).items()}
-        masters, made = dict(compat.masters_of(optimizer)), set(compat.names_with_state(optimizer))
-        tensors = [*self.parameters(optimizer), *masters.values()]
-        tensors += [tensor for own in state.values() for tensor in own.values()]
+        tensors, rearrange = self.held(optimizer)
         copies = [(tensor, self.copy(tensor)) for tensor in tensors]
 
         def restore() -> None:
             for tensor, values in copies:
                 self.write(tensor, values)
+            rearrange()
+
+        return restore
+
+    def held(self, optimizer: Any) -> tuple[list[Any], Callable[[], None]]:
+        state = {key: dict(own) for key, own in compat.accumulators_of(optimizer).items()}
+        masters, made = dict(compat.masters_of(optimizer)), set(compat.names_with_state(optimizer))
+        tensors = [*self.parameters(optimizer), *masters.values()]
+        tensors += [tensor for own in state.values() for tensor in own.values()]
+
+        def rearrange() -> None:
             for held_by, earlier in (
                 (compat.accumulators_of, {key: copy.copy(own) for key, own in state.items()}),
                 (compat.masters_of, masters),
@@ -147,7 +169,18 @@ class PaddleTraining(TrainingAdapter):
                 held_by(optimizer).clear()
                 held_by(optimizer).update(earlier)
 
-        return restore
+        return tensors, rearrange
+
+    def rates(self, optimizer: Any) -> tuple[float, ...]:
+        return (float(optimizer.get_lr()),)
+
+    def cap_rates(self, optimizer: Any, caps: Sequence[float]) -> None:
+        if (rate := min(max(optimizer.get_lr(), 0.0), caps[0])) == optimizer.get_lr():
+            return
+        if isinstance(schedule := compat.rate_of(optimizer), paddle.optimizer.lr.LRScheduler):
+            schedule.last_lr = rate
+        else:
+            optimizer.set_lr(rate)
 
     def zero_gradient(self, parameter: Any) -> None:
         parameter.clear_gradient(True)

@@ -177,6 +177,15 @@ def note_step(optimizer: Any) -> None:
     optimizer._opt_called = True
 
 
+CLIP_BY_NORM = "_clip_grads_with_norm_"
+"""``clip_grad_norm_`` looks it up at each call, under whatever name a program has that."""
+clip_by_norm = _find(
+    f"torch.nn.utils.clip_grad:{CLIP_BY_NORM}",
+    lost="a run's history has the sizes of its gradients after clipping",
+    otherwise=always(None),
+)
+
+
 def takes_found_inf(optimizer: Any) -> bool:
     """Some that say so, as Apex's do, want the scaler itself instead."""
     if not getattr(optimizer, "_step_supports_amp_scaling", False):

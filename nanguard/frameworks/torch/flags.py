@@ -12,13 +12,15 @@ from typing import Any
 
 import torch
 
-from ...base import ranks
 from ...base.patching import Undo
+from ...base.ranks import Ranks, highest
+from ...checks import start_check
 from ...devices.protocol import Verdict
 from ...devices.verdicts import any_of, parts_of
 from ...training.allowances import Allowance
 from ...training.flags import Flag, Flags
-from . import compat, hooks, memory
+from ...training.gauges import WIDTH
+from . import compat, hooks, memory, sizes
 from .master_weights import MasterWeights
 from .operators import FLOATS, Peaks, unseen
 
@@ -92,11 +94,31 @@ class TorchFlags(Flags):
 
     def on_any_rank(self, flags: Sequence[Flag], group: Any) -> Sequence[Flag]:
         with unseen():
-            return list(ranks.highest(torch.stack(list(flags)).int(), group).bool())
+            return list(highest(torch.stack(list(flags)).int(), group).bool())
 
-    def fetch(self, flags: Sequence[Flag]) -> Callable[[], list[bool]]:
+    def peak(self, tensor: Any) -> Any:
         with unseen():
-            return Reading(torch.stack([each.to(flags[0].device) for each in flags]))
+            return sizes.peaks([tensor], tensor.device, _odd_peak)[0]
+
+    def gauge(
+        self, verdict: Verdict, numbers: Sequence[Any], tensors: list[Any], near: Any, ranks: Ranks
+    ) -> Any:
+        with unseen():
+            peaks = sizes.peaks(tensors, device := near.device, _odd_peak)
+            head = [flag_of(any_of([verdict, ~peaks.isfinite().all()]), device), *numbers]
+            vector = torch.stack([sizes.as_float(each, device) for each in head])
+            if not ranks.are_several():
+                return torch.cat([vector, peaks])
+            padded = torch.cat([peaks, peaks.new_zeros(WIDTH - len(peaks) % WIDTH)])
+            vector = torch.cat([vector, padded.view(-1, WIDTH).amax(0)])
+            return highest(vector.nan_to_num(math.inf, math.inf, -math.inf), ranks.group)
+
+    def fetch(self, values: Sequence[Any]) -> Callable[[], list[float]]:
+        with unseen():
+            device = next((each.device for each in values if not each.is_cpu), "cpu")
+            return Reading(
+                torch.cat([each.to(device, torch.float32).reshape(-1) for each in values])
+            )
 
     def require_skipping(self, optimizer: Any) -> None:
         if not compat.takes_found_inf(inner := _stepper(optimizer)):
@@ -156,6 +178,11 @@ class TorchFlags(Flags):
                 setattr(module, key, torch.where(flag, values.detach(), now))
             return True
         return False
+
+
+def _odd_peak(tensor: Any, device: Any) -> Any:
+    """Of one that has no operators of its own, only the verdict is known."""
+    return torch.where(flag_of(start_check([tensor]), device), math.inf, 0.0)
 
 
 def _is_plain(tensor: Any) -> bool:

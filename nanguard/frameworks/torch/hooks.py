@@ -12,7 +12,8 @@ from torch.optim import optimizer as optimizers
 from ...base import listeners, stack
 from ...base.patching import Undo
 from ...training import events
-from . import compat
+from . import compat, sizes
+from .operators import unseen
 
 _HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 
@@ -24,6 +25,18 @@ def backward(original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
     given = tensors if isinstance(tensors, (list, tuple)) else [tensors]
     roots = [each for each in given if isinstance(each, torch.Tensor)]
     return events.backward(run, roots, [each for each in roots if each.numel() == 1])
+
+
+def clip(
+    original: Any, parameters: Any, max_norm: Any, total_norm: Any, *args: Any, **kwargs: Any
+) -> Any:
+    def factor() -> Any:
+        with unseen():
+            ratio = sizes.local(total_norm).float() / float(max_norm)
+            return max(ratio.item(), 1.0) if ratio.is_cpu else ratio.clamp(min=1.0)
+
+    events.clipped(factor)
+    return original(parameters, max_norm, total_norm, *args, **kwargs)
 
 
 def updates(undo: Undo) -> None:

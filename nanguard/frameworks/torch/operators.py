@@ -69,6 +69,10 @@ class Operators(Backend):
             )
         return not problem
 
+    def passes_nan_on(self, device: Any, dtype: Any) -> bool:
+        """Whether a largest magnitude does."""
+        return self.works(device, dtype) and dtype in self._finders
+
     def accepts(self, buffer: Buffer) -> bool:
         return self.works(buffer.owner.device, memory.DTYPE_OF[buffer.format])
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import itertools
+import math
 import operator
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 
 from ...base.patching import Undo
-from ...base.private import always
+from ...base.private import Missing, always
 from ...devices.protocol import Verdict
 from ...devices.verdicts import any_of
 from ...tensors import nest
@@ -22,10 +23,11 @@ from ...training import events
 from ...training.adapter import F, Settings, TrainingAdapter
 from ...training.scalers import ScalerAdapter, or_else
 from ..transformers import compat as accelerate_compat
-from . import compat, graphs, hooks, parallel
+from . import compat, graphs, hooks, parallel, sizes
 from .adapter import optimizer_parameters
 from .flags import TorchFlags
 from .master_weights import MasterWeights
+from .operators import unseen
 
 _PARAMETERS = operator.itemgetter("params")
 _EXACT = torch.int64, torch.int32, torch.bool
@@ -41,6 +43,11 @@ class TorchScaler(ScalerAdapter):
 
     def is_at_floor(self) -> bool:
         return bool(self._is_floor(self.scale()))
+
+    @or_else(always(math.nan))
+    def divisor(self, optimizer: Any, *, is_raw: bool) -> Any:
+        is_scaled = is_raw or compat.scaler_verdicts(self.scaler, optimizer) is None
+        return scale if is_scaled and (scale := compat.scale_of(self.scaler)) is not None else 1.0
 
     @or_else(ScalerAdapter.floor_verdict)
     def floor_verdict(self) -> Any:
@@ -87,6 +94,8 @@ class TorchTraining(TrainingAdapter):
 
     def hook_backward(self, undo: Undo) -> None:
         events.hook(undo, self, torch.autograd, "backward", hooks.backward)
+        if not isinstance(compat.clip_by_norm, Missing):
+            events.hook(undo, self, torch.nn.utils.clip_grad, compat.CLIP_BY_NORM, hooks.clip)
 
     def hook_updates(self, undo: Undo) -> None:
         hooks.updates(undo)
@@ -147,6 +156,29 @@ class TorchTraining(TrainingAdapter):
     def copy(self, tensor: Any) -> Any:
         return tensor.detach().clone().requires_grad_() if tensor.requires_grad else tensor.clone()
 
+    def number(self, tensor: Any) -> Any:
+        if type(tensor) is not torch.Tensor or not tensor.is_floating_point() or tensor.is_meta:
+            return math.nan
+        return tensor.item() if tensor.is_cpu else tensor.detach().float().reshape(()).clone()
+
+    def to_host(self, tensor: Any, into: Any = None) -> Any:
+        with unseen(), torch.inference_mode(False), torch.no_grad():
+            own = sizes.local(tensor).detach()
+            is_plain = type(own) is type(into) is torch.Tensor and own.layout is torch.strided
+            if is_plain and (own.shape, own.dtype, own.layout) == (
+                into.shape,
+                into.dtype,
+                into.layout,
+            ):
+                return into.copy_(own)
+            return own.to("cpu", copy=True)
+
+    def from_host(self, tensor: Any, values: Any) -> None:
+        with unseen():
+            own = sizes.local(tensor)
+            is_alike = own.shape == values.shape and own.layout is torch.strided
+            self.write(own, values if is_alike else values.to(own.device))
+
     def write(self, tensor: Any, values: Any) -> None:
         # Through .data, which leaves the version alone: a graph that is still needed may hold it.
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():
@@ -202,6 +234,33 @@ class TorchTraining(TrainingAdapter):
             optimizer.state.update({key: _copied(value) for key, value in state.items()})
 
         return restore
+
+    def held(self, optimizer: Any) -> tuple[list[Any], Callable[[], None]]:
+        leaves = (x for own in optimizer.state.values() for _, x in nest.plain_leaves(own))
+        same = {id(each): each for each in leaves if isinstance(each, torch.Tensor)}
+        state = {key: copy.deepcopy(own, dict(same)) for key, own in optimizer.state.items()}
+
+        def rearrange() -> None:
+            optimizer.state.clear()
+            optimizer.state.update({k: copy.deepcopy(v, dict(same)) for k, v in state.items()})
+
+        return [*_updated(optimizer), *same.values()], rearrange
+
+    def rates(self, optimizer: Any) -> tuple[float, ...]:
+        rates = [group.get("lr") for group in _groups(optimizer)]
+        return tuple(
+            [math.nan if x is None or not getattr(x, "is_cpu", 1) else float(x) for x in rates]
+        )
+
+    def cap_rates(self, optimizer: Any, caps: Sequence[float]) -> None:
+        for group, cap in zip(_groups(optimizer), caps, strict=False):
+            if isinstance(rate := group.get("lr"), torch.Tensor):
+                rate.clamp_(0, cap)
+            elif rate is not None:
+                group["lr"] = min(max(rate, 0.0), cap)
+
+    def has_raw_gradients(self, optimizer: Any) -> bool:
+        return isinstance(optimizer, MasterWeights)
 
     def zero_gradient(self, parameter: Any) -> None:
         if parameter.grad is not None and parameter.grad.is_sparse:

@@ -63,12 +63,12 @@ class Loss:
                 self.value, self.is_known_bad = loss, True
         return self.is_known_bad
 
-    def see(self, losses: Sequence[Any], *, scaled: bool = False) -> None:
-        """Once a scaler has been given the loss, what a backward pass is given may overflow."""
+    def see(self, losses: Sequence[Any], *, scaled: bool = False) -> Sequence[Any]:
+        """Gives those that count: once a scaler has had the loss, a backward pass's is scaled."""
         self._is_scaled |= scaled
-        for loss in losses if scaled or not self._is_scaled else ():
+        for loss in (losses := losses if scaled or not self._is_scaled else ()):
             if self.is_known_bad:
-                return
+                break
             self.value, adapter = loss, self._train.adapter
             is_far = adapter and isinstance(loss, adapter.tensor) and not adapter.is_on_host(loss)
             if adapter and is_far and not self._is_suspect:
@@ -76,6 +76,7 @@ class Loss:
             elif not self._train.are_finite([loss]):  # Now, while the graph holds its tensors.
                 self._fingerprint, self.is_known_bad = self.fingerprint(), True
                 self.value = self._ask(lambda adapter: adapter.copy(self.value), loss)
+        return losses
 
     def drop_graph(self) -> None:
         if not self.is_known_bad:

@@ -87,4 +87,12 @@ class Incidents:
 def _place(signature: Hashable, incident: Incident) -> Hashable:
     if (finding := incident.finding) is None:
         return signature
-    return finding.op, finding.phase, finding.module, finding.file, finding.line, finding.rank
+    return (
+        finding.since,
+        finding.op,
+        finding.phase,
+        finding.module,
+        finding.file,
+        finding.line,
+        finding.rank,
+    )

@@ -27,6 +27,7 @@ class IncidentReporter:
     def __init__(self, settings: Settings, ranks: Ranks) -> None:
         self.ranks, self.incidents = ranks, Incidents()
         self.total = 0
+        self.warnings: list[Incident] = []
         folder = writable(settings.dump_dir, "dump_dir", is_folder=True)
         self._dumper = folder and Dumper(folder)
         self._log_path = writable(settings.log, "log", is_folder=False)
@@ -56,8 +57,13 @@ class IncidentReporter:
         in_a_row: bool,
         is_repeat: bool,
         printed: bool,
+        reframe: Callable[[Incident], Incident],
+        is_suspect: bool,
     ) -> Incident:
-        """All ranks replay or none does, since a step may hold collectives."""
+        """All ranks replay or none does, since a step may hold collectives.
+
+        One that ``is_suspect`` of having its cause in the run is replayed, though it looks known.
+        """
         seen, known = self._from_ranks(evidence), self.incidents
         # Hashes of names differ from one process to the next, so each rank works all of them out.
         signature = tuple(each.signature() for each in seen.values())
@@ -66,9 +72,10 @@ class IncidentReporter:
             self.total += 1
             is_repeat = is_repeat and bool(known.kept)  # A resumed run has none.
             is_given = any(each.has_bad_argument() for each in seen.values())
-            if is_repeat or known.knows(
+            is_known = known.knows(
                 signature, is_exact=is_exact, is_given=is_given, in_a_row=in_a_row
-            ):
+            )
+            if (is_repeat or is_known) and not is_suspect:
                 report = max(seen.values(), key=lambda each: each.suspicion).report
                 incident = Incident(call.step, report, None, outcome)
                 return self._logged(known.repeat(None if is_repeat else signature, incident))
@@ -77,14 +84,16 @@ class IncidentReporter:
         outcomes = self._from_ranks(Outcome(None, obstacle) if obstacle else replay())
         rank = max(seen, key=lambda each: _guilt(seen[each], outcomes[each]))
         report, (finding, note, *_) = seen[rank].report_with(outcomes[rank]), outcomes[rank]
-        incident = Incident(call.step, report, finding, outcome, note, rank=rank)
+        incident = reframe(Incident(call.step, report, finding, outcome, note, rank=rank))
         with self._lock:
             is_told = known.is_new(signature, incident) and rank == frameworks.rank()
             if is_told and self._dumper and call.recording and not call.has_other_arguments():
                 path = self._dumper.save(incident, call.recording)
                 incident = dataclasses.replace(incident, path=path)
             incident = known.add(signature, incident)
-            if is_told and printed:
+            # Each rollback is told, though the run fails at the same place again.
+            is_changed = incident.outcome != outcome and rank == frameworks.rank()
+            if (is_told and printed) or is_changed:
                 with optional(f"the incident of step {call.step} could not be printed"):
                     log(incidents.describe(incident))
             return self._logged(incident)

@@ -7,6 +7,7 @@ from typing import Any
 
 from ...base.patching import Undo
 from ...report import NonFiniteError
+from ...training.gauges import Sizes
 from ...training.state import Damage
 from .. import policy
 from ..incidents import evidence as evidences
@@ -95,14 +96,19 @@ class PastStep(ModelStep):
         call.forbidden = lambda: earlier() or not_replayed(reason)
 
     def _hear(self, check: Check) -> None:
-        if check.update is not None:
+        gauge = check.gauge
+        sizes = gauge and Sizes.of(gauge.vector, gauge.count_of_numbers)
+        if gauge and sizes and check.site is not None:
             if not self._drops():
-                self._note_update(check.update[0])
-                self._judge_update(check.update[0], check.is_bad, check.update[1])
-        elif check.is_bad and self.state.stage not in policy.HAS_INCIDENT:
-            self._fail(dict, check.stop)
+                self._note_update(gauge.optimizer)
+                self._judge_update(gauge.optimizer, sizes, check.site)
+        elif check.is_bad:
+            if self.state.stage not in policy.HAS_INCIDENT and not self._watch.due:
+                self._fail(dict, check.stop)
         elif check.overflows:
             self._observe(Seen.OVERFLOW)
+        elif gauge and sizes and not self._watch.due:
+            self._judge_sizes(gauge.optimizer, sizes, gauge.rates)
 
     def _put_back(self) -> None:
         """The device has done it."""

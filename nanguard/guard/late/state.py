@@ -11,6 +11,7 @@ from ...report import NonFiniteError
 from ...report.log import log
 from ...report.render.document import Line
 from ...training.model_state import ModelState
+from .. import policy
 from ..incidents import incident as incidents
 from ..incidents.incident import Incident
 from ..pending import PendingUpdate
@@ -113,8 +114,12 @@ class LateState(GuardState):
             error = step.settle(running, state, amid_gathering=is_gathering)
             self._error, self._carried = self._error or error, step.state
             step.function.in_a_row = step.state.in_a_row
-            if present is not None:
+            if present is not None and self.watch.due:  # Its gradients are of ruined weights.
+                present.state = self._decide(policy.State(), Seen.RUINOUS).state
+            elif present is not None:
                 present.state = self._state_for(present.function)
+            elif self.watch.due:
+                self._roll_back(step.function)
 
     def _raise_held(self) -> None:
         if (error := self._error) is not None:

@@ -14,7 +14,7 @@ from ...training.scalers import ScalerAdapter
 from ..model_step import ModelStep
 from ..policy import Seen, Stage
 from .past import PastStep
-from .verdicts import Check, Verdicts
+from .verdicts import Check, Gauge, Verdicts
 
 
 class LateStep(ModelStep):
@@ -48,9 +48,9 @@ class LateStep(ModelStep):
             return super().step_taken(optimizer)
         self._verdicts.after_step(optimizer)
         self._moved.add(id(optimizer))
-        (is_bad,) = self._agreed(self._flag(self._train.check_update(optimizer)))
-        update = optimizer, stack.here("")
-        self._verdicts.checks.append(Check(is_bad, is_bad, self._requests, update))
+        weights, verdict = self._train.weights_of(optimizer)
+        is_bad, gauge = self._gauge(optimizer, verdict, (), weights)
+        self._verdicts.checks.append(Check(is_bad, is_bad, self._requests, gauge, stack.here("")))
 
     def close(self) -> None:
         verdicts = self._verdicts
@@ -75,11 +75,16 @@ class LateStep(ModelStep):
         self._settle_past()
         if self.state.stage is not Stage.HEALTHY:
             return super()._check_step(optimizer, scaler)
+        self._train.expect_masks()
+        due, measured = self._due(optimizer), self._to_gauge(optimizer, scaler)
         if scaler is None:
-            self._start_check(self._due(optimizer), self._requests)
+            verdict = self._loss.is_known_bad or self._screen(due, optimizer)
+            is_bad, gauge = self._gauge(optimizer, verdict, *measured)
+            self._add(is_bad, no := self._flag(False), no, self._requests, gauge)
         else:
             floor, skips = self._flag(scaler.floor_verdict()), scaler.skip_verdict(optimizer)
-            self._start_check([optimizer], self._requests, floor, ~floor & self._flag(skips))
+            gradients, gauge = self._gauge(optimizer, False, *measured)
+            self._add_scaled(gradients, floor, ~floor & self._flag(skips), self._requests, gauge)
         self._verdicts.arm(optimizer, scaler)
 
     def _check_at_end(self, has_result: bool) -> Seen:
@@ -90,25 +95,40 @@ class LateStep(ModelStep):
         if self.state.stage is not Stage.HEALTHY:
             return super()._check_accumulated(due)
         floors = [self._flag(each.floor_verdict()) for each in self._call.scalers.values()]
-        floor = functools.reduce(operator.and_, floors) if floors else None
-        self._start_check(due, None, floor, None if floor is None else ~floor)
-
-    def _start_check(
-        self, due: Sequence[Any], stop: int | None, at_floor: Flag = None, is_curable: Flag = None
-    ) -> None:
-        """The last two are a scaler's. Bad gradients that it can cure are only an overflow."""
-        train, loss = self._train, self._loss
-        train.expect_masks()
-        if is_curable is None:
-            is_bad = self._flag(loss.is_known_bad or self._screen(due))
-            overflows = backs_off = self._flag(False)
+        self._train.expect_masks()
+        if floors:
+            floor = functools.reduce(operator.and_, floors)
+            gradients = self._flag(self._train.screen([], due, buffers=False))
+            self._add_scaled(gradients, floor, ~floor, None, None)
         else:
-            others = self._flag(loss.is_known_bad or self._screen(()))
-            gradients = self._flag(train.screen([], due, buffers=False))
-            is_bad, overflows = others | (gradients & ~is_curable), gradients & is_curable
-            backs_off = gradients & at_floor & ~others
+            (is_bad,) = self._agreed(self._flag(self._loss.is_known_bad or self._screen(due)))
+            self._add(is_bad, no := self._flag(False), no, None, None)
+
+    def _gauge(
+        self, optimizer: Any, verdict: Any, numbers: Sequence[Any], tensors: list[Any]
+    ) -> tuple[Flag, Gauge]:
+        vector = self._flags.gauge(verdict, numbers, tensors, next(self._train.near()), self._ranks)
+        rates = self._train.adapter.rates(optimizer)
+        return self._flag(vector[0] != 0), Gauge(optimizer, rates, len(numbers), vector)
+
+    def _add_scaled(
+        self,
+        gradients: Flag,
+        at_floor: Flag,
+        is_curable: Flag,
+        stop: int | None,
+        gauge: Gauge | None,
+    ) -> None:
+        """Bad gradients that a scaler can cure are only an overflow."""
+        others = self._flag(self._loss.is_known_bad or self._screen(()))
+        is_bad, backs_off = others | (gradients & ~is_curable), gradients & at_floor & ~others
         is_bad, backs_off = self._agreed(is_bad, backs_off)
-        self._verdicts.add(is_bad, overflows, backs_off, stop)
+        self._add(is_bad, gradients & is_curable, backs_off, stop, gauge)
+
+    def _add(
+        self, is_bad: Flag, overflows: Flag, backs_off: Flag, stop: int | None, gauge: Gauge | None
+    ) -> None:
+        self._verdicts.add(Check(is_bad, overflows, stop, gauge), backs_off)
         self._put_back_on_device()  # Now, since the rest of the call may average them into a copy.
 
     def _put_back_on_device(self) -> None:

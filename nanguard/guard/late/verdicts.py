@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,13 +18,23 @@ from ...training.scalers import ScalerAdapter
 from ..pending import PendingUpdate
 
 
+class Gauge(NamedTuple):
+    """What goes into the run's history."""
+
+    optimizer: Any
+    rates: tuple[float, ...]
+    count_of_numbers: int
+    vector: Any
+
+
 class Check(NamedTuple):
     is_bad: Flag
     overflows: Flag
     stop: int | None
     """The number of the step at which it was made."""
-    update: tuple[Any, Site] | None = None
-    """For a check after an update: the optimizer, and where it was called."""
+    gauge: Gauge | None
+    site: Site | None = None
+    """For a check after an update, where the optimizer was called."""
 
 
 class Verdicts:
@@ -40,12 +51,13 @@ class Verdicts:
         self._armed: dict[int, tuple[Undo, ScalerAdapter | None]] = {}
         self._cleanups: list[tuple[int, Callable[[], None]]] = []
         """Each with the number of the check that its step followed."""
-        self._read: Callable[[], list[bool]] | None = None
+        self._read: Callable[[], list[float]] | None = None
 
-    def add(self, is_bad: Flag, overflows: Flag, backs_off: Flag, stop: int | None) -> None:
-        self.has_failed = is_bad if self.has_failed is None else is_bad | self.has_failed
+    def add(self, check: Check, backs_off: Flag) -> None:
+        is_first = self.has_failed is None
+        self.has_failed = check.is_bad if is_first else check.is_bad | self.has_failed
         self.backs_off = backs_off
-        self.checks.append(Check(self.has_failed, overflows, stop))
+        self.checks.append(check._replace(is_bad=self.has_failed))
 
     def arm(self, optimizer: Any, scaler: ScalerAdapter | None) -> None:
         """Has it leave out its next update, if a check has failed."""
@@ -72,17 +84,23 @@ class Verdicts:
     def send(self, step: int) -> None:
         """To the host, at the end of the call."""
         flags = [flag for each in self.checks for flag in (each.is_bad, each.overflows)]
-        self._read = read = self._flags.fetch(flags)
-        self.farewell = weakref.finalize(self, _tell_if_bad, read, step)
+        vectors = [each.gauge.vector for each in self.checks if each.gauge]
+        self._read = read = self._flags.fetch([*flags, *vectors])
+        self.farewell = weakref.finalize(self, _tell_if_bad, read, len(flags), step)
 
     def is_sent(self) -> bool:
         return self._read is not None
 
     def read(self) -> list[Check]:
-        """With bools for flags. It waits for the call's own work on the device."""
+        """With numbers for tensors. It waits for the call's own work on the device."""
         assert self._read is not None
         values = iter(self._read())
-        return [x._replace(is_bad=next(values), overflows=next(values)) for x in self.checks]
+        checks = [x._replace(is_bad=next(values), overflows=next(values)) for x in self.checks]
+        for place, check in enumerate(checks):
+            if (gauge := check.gauge) is not None:
+                vector = list(itertools.islice(values, len(gauge.vector)))
+                checks[place] = check._replace(gauge=gauge._replace(vector=vector))
+        return checks
 
     def clean_up(self, checks: Sequence[Check]) -> None:
         """After the steps that were skipped."""
@@ -126,9 +144,9 @@ class UnreadUpdate(PendingUpdate):
         self._verdicts.disarm([each for each in waiting if each not in self.optimizers])
 
 
-def _tell_if_bad(read: Callable[[], list[bool]], step: int) -> None:
+def _tell_if_bad(read: Callable[[], list[float]], count: int, step: int) -> None:
     with optional(f"the verdict on step {step} could not be read"):
-        if any(read()[::2]):
+        if any(read()[:count:2]):
             warn_safely(
                 f"step {step}, the guard's last, had NaN or Inf. With sync=False, read "
                 "guard.incidents after the last step to learn why"

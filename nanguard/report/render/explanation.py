@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Protocol
+from typing import Any, Protocol
 
 from ...devices.protocol import Stats
 from .document import Document, Fields, Line
-from .summary import stats_row, stats_table
+from .summary import number, stats_row, stats_table
 
 _PHASES = {
     "input": "the input of",
@@ -51,9 +51,35 @@ class _Finding(Protocol):
     def source(self) -> str: ...
     @property
     def inside(self) -> str: ...
+    @property
+    def code(self) -> str: ...
+    @property
+    def since(self) -> int | None: ...
+    @property
+    def history(self) -> tuple[Any, ...]: ...
+
+
+def _of_run(finding: _Finding) -> Document:
+    headline = f"The run diverged, from step {finding.since}"
+    if finding.code == "outlier-batch":
+        headline = f"The batch of step {finding.since} was far out of scale"
+    points = finding.history
+    rows = {"step": [str(each.step) for each in points]}
+    for name in "loss", "gradient", "rate":
+        if any(getattr(each, name) is not None for each in points):
+            rows[name] = [number(getattr(each, name)) for each in points]
+    widths = [max(map(len, column)) for column in zip(*rows.values(), strict=True)]
+    figures = [
+        (name, "  ".join(map(str.ljust, row, widths)).rstrip()) for name, row in rows.items()
+    ]
+    then = [("then", f"{each}, at step {finding.step}") for each in finding.chain]
+    facts = [("cause", finding.cause), *figures, *then, ("try", finding.hint)]
+    return [Line(headline, "bad"), Fields([fact for fact in facts if fact[1]])]
 
 
 def describe(finding: _Finding, origin: _Event) -> Document:
+    if finding.since is not None:
+        return _of_run(finding)
     rank = "" if finding.rank is None else f" on rank {finding.rank}"
     when = f"{_PHASES.get(finding.phase, finding.phase)} step {finding.step}{rank}"
     source = "" if finding.op == finding.phase == "input" else f" from {finding.op},"
@@ -69,14 +95,14 @@ def describe(finding: _Finding, origin: _Event) -> Document:
     ]
     facts.append(("values", finding.values))
     for label, events in (*story, ("or from", finding.candidates)):
-        facts += [("" if number else label, str(each)) for number, each in enumerate(events)]
+        facts += [("" if place else label, str(each)) for place, each in enumerate(events)]
     facts.append(("try", finding.hint))
     blocks.append(Fields([fact for fact in facts if fact[1]]))
 
     numbered = len(finding.inputs) > 1
     rows = [
-        stats_row(f"input {number}" if numbered else "input", stats)
-        for number, stats in enumerate(finding.inputs[:6])
+        stats_row(f"input {place}" if numbered else "input", stats)
+        for place, stats in enumerate(finding.inputs[:6])
     ]
     label = "output" if finding.op != "input" else "bad input" if rows else "input"
     rows += [stats_row(label, finding.output, "bad")] if finding.output else []

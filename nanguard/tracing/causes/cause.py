@@ -26,6 +26,8 @@ class Code(enum.StrEnum):
     BAD_OPTIMIZER_STATE = "bad-optimizer-state"
     UNINITIALISED = "uninitialised"
     OTHER_RANK = "other-rank"
+    DIVERGED = "diverged"
+    OUTLIER_BATCH = "outlier-batch"
     COMPILED_ONLY = "compiled-only"
     UNTRACED = "untraced"
     UNKNOWN = "unknown"

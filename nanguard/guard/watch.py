@@ -1,0 +1,260 @@
+"""Follows a run from update to update, warns when it blows up, and takes it back."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ..base.failures import optional
+from ..checks import scan
+from ..report import storage
+from ..report.finding import Finding
+from ..report.log import log
+from ..report.render.document import Line
+from ..tensors import frameworks
+from ..training.gauges import Number
+from ..training.history import Diagnosis, History, Update
+from ..training.scalers import ScalerAdapter
+from ..training.state import TrainState
+from .incidents import incident as incidents
+from .incidents.incident import Incident
+from .incidents.repeats import MOST_INCIDENTS
+from .incidents.reporter import IncidentReporter
+from .settings import Settings
+from .snapshots import Kept, Snapshots
+
+_MARGIN = 3
+"""Steps. The cause comes before the first sign, so a snapshot just before that may be spoiled."""
+_ON_TRIAL = 50
+"""Updates. If the run fails again so soon after a rollback, that snapshot is passed over."""
+
+
+class Caps(NamedTuple):
+    rates: Mapping[int, Sequence[float]] = {}
+    """For each parameter group, by the number of the optimizer."""
+    reason: str = ""
+
+
+class Watch:
+    """Histories go by the number of the optimizer. A step that returns its state has one, 0."""
+
+    def __init__(
+        self, settings: Settings, train: TrainState[Any], reporter: IncidentReporter
+    ) -> None:
+        self._settings, self._train, self._reporter = settings, train, reporter
+        self.histories: dict[int, History] = {}
+        self.loss: Number = math.nan
+        """The sum of the losses that the next update is of."""
+        self._is_spent = True
+        self.clipped_by: Number = 1.0
+        self.arguments: Sequence[str] = ()
+        self.scalers: dict[int, ScalerAdapter] = {}
+        self.caps, self.used = Caps(), 0
+        self.due: Kept | None = None
+        """The run goes back to this when the call ends."""
+        self._snapshots = Snapshots(train) if settings.rollbacks else None
+        self._updates, self._last_target = 0, (-1, 0)
+        self._logged: dict[int, int] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        snapshots = self._snapshots and Snapshots(self._train)
+        return {
+            **vars(self),
+            "_snapshots": snapshots,
+            "due": None,
+            "loss": math.nan,
+            "clipped_by": 1.0,
+        }
+
+    def before_call(self, step: int) -> None:
+        self.apply_caps()
+        if (snapshots := self._snapshots) is None or not self._train.has_state():
+            return
+        if self._updates:
+            snapshots.reserve()
+        if snapshots.is_due(self._updates) and all(map(History.is_calm, self.histories.values())):
+            histories = {key: each.copy() for key, each in self.histories.items()}
+            scalers = [(each.scaler, each.scaler.state_dict()) for each in self.scalers.values()]
+            snapshots.take(step, self._updates, (histories, scalers))
+
+    def add_loss(self, loss: Number) -> None:
+        self.loss, self._is_spent = loss if self._is_spent else self.loss + loss, False
+
+    def take_numbers(self) -> tuple[Number, Number]:
+        """The loss, which may serve another optimizer too, and what clipping has divided by."""
+        clipped_by, self.clipped_by, self._is_spent = self.clipped_by, 1.0, True
+        return self.loss, clipped_by
+
+    def apply_caps(self) -> None:
+        """Before each update, since a scheduler may have written the rates afresh."""
+        for number, rates in self.caps.rates.items():
+            self._train.cap_rates(number, rates)
+
+    def judge(
+        self, number: int, update: Update, *, can_drop: bool
+    ) -> tuple[Diagnosis | None, bool]:
+        """Before it is made, or after if not ``can_drop``. Says also whether it is given up."""
+        history = self.histories[number]
+        if (diagnosis := history.judge(update)) is None:
+            return None, False
+        is_alone = diagnosis.is_outlier and len(diagnosis.updates) == 1
+        if not self._snapshots:
+            cure = "drop such an update" if is_alone else "take the run back, and cap the rate"
+            outcome = f"Every value is still finite, and the run goes on. rollbacks=3 would {cure}."
+        elif is_alone and can_drop and history.drop():
+            outcome = "Its update was dropped, and the learning rate is as it was."
+            self._warn(number, diagnosis, update, outcome)
+            return diagnosis, True
+        else:
+            outcome = self._plan_rollback(number, diagnosis, is_free=is_alone and not can_drop)
+        warning = self._warn(number, diagnosis, update, outcome)
+        if self._snapshots and not self.due and self._settings.on_nonfinite == "raise":
+            history.episode = diagnosis
+            raise incidents.as_error(warning)
+        return diagnosis, self.due is not None
+
+    def add(self, number: int, update: Update, diagnosis: Diagnosis | None) -> None:
+        self.histories[number].add(update, diagnosis)
+        self._updates += 1
+        if update.step % self._settings.log_every == 0:
+            self._log(number, [update])
+
+    def can_roll_back(self) -> bool:
+        return self.used < self._settings.rollbacks
+
+    def suspect(self) -> tuple[int, Diagnosis] | None:
+        """What a fault may be a symptom of."""
+        found = ((number, each.behind_fault()) for number, each in self.histories.items())
+        return next(((number, each) for number, each in found if each), None)
+
+    def reframe(self, incident: Incident, *, may_roll_back: bool) -> Incident:
+        """Gives it its real cause, if that lies in the run."""
+        from ..tracing.causes import runs
+
+        for number, history in self.histories.items():
+            self._log(number, history.updates)
+        if (suspect := self.suspect()) is None or not runs.may_be_symptom(incident.finding):
+            return incident
+        finding, outcome = (
+            self._finding(*suspect, incident.step, incident.finding),
+            incident.outcome,
+        )
+        if self._snapshots and may_roll_back:
+            planned = self._plan_rollback(*suspect, is_free=False)
+            outcome = planned if self.due else f"{planned} {outcome}"
+        return dataclasses.replace(incident, finding=finding, outcome=outcome)
+
+    def roll_back(self) -> Any:
+        """Gives the old state, for a step that returns its own."""
+        assert self.due is not None
+        assert self._snapshots is not None
+        state, (histories, scalers) = self.due.restore(), self.due.extra
+        for scaler, saved in scalers:
+            scaler.load_state_dict(saved)
+        self.histories = {key: each.copy() for key, each in histories.items()}
+        self._snapshots.forget_after(self.due)
+        self._updates, self._is_spent, self.due = self.due.updates, True, None
+        self.apply_caps()
+        return state
+
+    def _plan_rollback(self, number: int, diagnosis: Diagnosis, *, is_free: bool) -> str:
+        assert self._snapshots is not None
+        allowed, kept = self._settings.rollbacks, self._snapshots.kept()
+        if not (self.can_roll_back() or is_free):
+            return f"No rollback is left, of {allowed}, so on_nonfinite applies."
+        if not kept:
+            return "There is no snapshot to go back to, so on_nonfinite applies."
+        margin = 0 if diagnosis.is_outlier else _MARGIN
+        early = [each for each in kept if each.step <= diagnosis.since - margin]
+        failed, when = self._last_target
+        if self._updates - when < _ON_TRIAL and not diagnosis.is_outlier:
+            early = [each for each in early if each.step < failed]
+        self.due = target = early[-1] if early else kept[0]
+        self.used, self._last_target = self.used + (not is_free), (target.step, target.updates)
+        if diagnosis.is_outlier:
+            rate = "left the learning rate as it was"
+        elif diagnosis.caps and all(map(math.isfinite, diagnosis.caps)):
+            rate = f"capped the learning rate at {max(self._cap(number, diagnosis)):.2g}"
+        else:
+            rate = "cannot reach the learning rate, so lower that yourself"
+        count = "" if is_free else f" (rollback {self.used} of {allowed})"
+        self._record("rollback", step=diagnosis.updates[-1].step, to=target.step)
+        return f"Went back to step {target.step}, and {rate}{count}."
+
+    def _cap(self, number: int, diagnosis: Diagnosis) -> Sequence[float]:
+        """One that has failed is lowered, whatever the history says."""
+        earlier = self.caps.rates.get(number, ())
+        rates = [min(new, old / 3) for new, old in zip(diagnosis.caps, earlier, strict=False)]
+        rates += diagnosis.caps[len(rates) :]
+        reason = f"the run diverged from step {diagnosis.since}"
+        self.caps = Caps({**self.caps.rates, number: rates}, reason)
+        return rates
+
+    def _finding(
+        self, number: int, diagnosis: Diagnosis, step: int, symptom: Finding | None
+    ) -> Finding:
+        from ..tracing.causes import runs
+
+        layers = self._train.layers(number)
+        return runs.finding_of(diagnosis, step, layers, self.arguments, symptom)
+
+    def _warn(self, number: int, diagnosis: Diagnosis, update: Update, outcome: str) -> Incident:
+        finding, kept = self._finding(number, diagnosis, update.step, None), self._reporter.warnings
+        kept.append(warning := Incident(update.step, scan({}), finding, outcome))
+        del kept[:-MOST_INCIDENTS]
+        self._log(number, [*self.histories[number].updates, update])
+        self._record("warning", **incidents.to_data(warning))
+        if not frameworks.rank():
+            with optional(f"the warning of step {update.step} could not be printed"):
+                log(incidents.describe(warning))
+        return warning
+
+    def _log(self, number: int, updates: Sequence[Update]) -> None:
+        """Each once, though the steps before some trouble come after later ones."""
+        if self._reporter.log is None:
+            return
+        from ..tracing.causes import runs
+
+        since = self._logged.get(number, -1)
+        points = [dataclasses.asdict(runs.point_of(each)) for each in updates if each.step > since]
+        if points:
+            self._record("history", optimizer=number, step=points[-1]["step"], updates=points)
+        if len(updates) > 1:
+            self._logged[number] = updates[-1].step
+
+    def _record(self, kind: str, **fields: Any) -> None:
+        if (file := self._reporter.log) is not None:
+            with optional(f"a {kind} record could not be logged"):
+                file.record(kind, **fields)
+                file.close()
+
+    def caps_as_data(self) -> dict[str, Any]:
+        rates = [list(self.caps.rates.get(n, ())) for n in range(len(self._train.optimizers))]
+        own = {"rate_caps": rates, "cap_reason": self.caps.reason, "rollbacks": self.used}
+        return own if self.caps.rates else {}
+
+    def caps_in(self, state: Mapping[str, Any]) -> tuple[Caps, int]:
+        if "rate_caps" not in state:
+            return Caps(), 0
+        rates = storage.field(state, "rate_caps", list)
+        is_nested = all(isinstance(own, list) for own in rates)
+        if not is_nested or not all(
+            type(x) in (int, float) and x >= 0 for own in rates for x in own
+        ):
+            raise ValueError("its 'rate_caps' are not lists of rates")
+        if len(rates) != len(self._train.optimizers):
+            raise ValueError(f"it has caps for {len(rates)} optimizers")
+        by_number = {number: own for number, own in enumerate(rates) if own}
+        reason, used = (
+            storage.field(state, "cap_reason", str),
+            storage.field(state, "rollbacks", int),
+        )
+        return Caps(by_number, reason), used
+
+    def load_caps(self, caps: Caps, used: int) -> None:
+        self.caps, self.used = caps, used
+        if caps.rates and not frameworks.rank():
+            most = max(rate for rates in caps.rates.values() for rate in rates)
+            log([Line(f"The learning rate stays capped at {most:.2g}, because {caps.reason}.")])

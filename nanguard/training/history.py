@@ -1,0 +1,357 @@
+"""A run's recent updates, and whether they show it blowing up. It is arithmetic on numbers alone.
+
+A loss may be negative or near 0, so it has no scale of its own. The gradients' size has one, but a
+change of data moves both. So a run has diverged only if the rate or the weights are implicated too.
+"""
+
+from __future__ import annotations
+
+import collections
+import copy
+import enum
+import itertools
+import math
+from array import array
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .gauges import Sizes
+
+_KEPT, _WINDOW = 256, 128
+_LAG = 10
+"""An update joins the reference only so many steps later, or a steady climb would raise it."""
+_RAISED, _SPIKE, _LONE_SPIKE = 2.0, 20.0, 50.0
+"""Times the largest gradient in the reference. Rough but healthy runs reach about 7."""
+_OUT_OF_SCALE, _JUMP = 10.0, 3.0
+_CALM_AGAIN, _NEW_NORMAL, _SETTLING_IN = 20, 50, 20
+_MOST_OUTLIERS_IN_A_ROW = 3
+
+
+class Update(NamedTuple):
+    """A size is a largest magnitude. A number that is not known is NaN."""
+
+    step: int
+    loss: float
+    rates: tuple[float, ...]
+    gradient: float
+    """Unscaled, and before any clipping."""
+    applied: float
+    """After clipping."""
+    gradients: Sequence[float] = ()
+    arguments: Sequence[float] = ()
+    weights: Sequence[float] = ()
+    """After the update."""
+
+    @property
+    def rate(self) -> float:
+        return max(self.rates, key=abs, default=math.nan)
+
+
+def update_of(step: int, rates: tuple[float, ...], sizes: Sizes, *, is_raw: bool) -> Update:
+    """The numbers are the loss, the divisors of clipping and of a scaler, and arguments' sizes.
+
+    Gradients that are ``is_raw`` have yet to be clipped.
+    """
+    loss, clipped_by, scale, *arguments = [
+        x if math.isfinite(x) else math.nan for x in sizes.numbers
+    ]
+    clipped_by = clipped_by if clipped_by >= 1 else 1.0
+    factor = (1.0 if is_raw else clipped_by) / (scale or math.nan)
+    gradient = max(sizes.peaks, default=0.0) * factor
+    gradients = array("f", sizes.peaks if factor == 1 else [each * factor for each in sizes.peaks])
+    return Update(step, loss, rates, gradient, gradient / clipped_by, gradients, arguments)
+
+
+class Change(enum.Enum):
+    """Of the learning rate, as the trouble began."""
+
+    NONE = enum.auto()
+    ROSE = enum.auto()
+    JUMPED = enum.auto()
+    NEGATIVE = enum.auto()
+
+
+class Diagnosis(NamedTuple):
+    is_outlier: bool
+    before: Update
+    """The last that was in order."""
+    updates: Sequence[Update]
+    """From the onset on."""
+    usual: float
+    """The largest gradient before it."""
+    change: Change
+    earlier_rate: float
+    caps: tuple[float, ...]
+    """For each parameter group, a rate that is likely to be safe."""
+    tensor: int | None
+    """The number of the weight that grew first, or whose gradient did."""
+    argument: tuple[int, float] | None
+    """The number of one that was out of scale, and by what factor."""
+
+    @property
+    def since(self) -> int:
+        return self.updates[0].step
+
+
+class History:
+    def __init__(self, weights: Sequence[float]) -> None:
+        """``weights`` are their sizes before the first update."""
+        self.updates: collections.deque[Update] = collections.deque(maxlen=_KEPT)
+        self._first_weights = weights
+        self._reference: collections.deque[Update] = collections.deque(maxlen=_WINDOW)
+        self._gradients: collections.deque[float] = collections.deque(maxlen=_WINDOW)
+        self._losses: collections.deque[float] = collections.deque(maxlen=_WINDOW)
+        """These two are the reference's, kept apart to be quick."""
+        self._maturing: collections.deque[Update] = collections.deque()
+        self._count = self._raised_for = self._calm_for = self._outliers = 0
+        self._top_gradient = self._top_rate = 0.0
+        self._first_loss = self._mean_loss = math.nan
+        self._best = math.inf, math.nan
+        """The least that the loss's running mean has been, and the rate then."""
+        self._jump: tuple[int, Update] | None = None
+        """When the rate last leapt beyond any before it, and the update before that."""
+        self.episode: Diagnosis | None = None
+
+    def copy(self) -> History:
+        other = copy.copy(self)
+        queues = ((k, v) for k, v in vars(self).items() if isinstance(v, collections.deque))
+        vars(other).update({name: queue.copy() for name, queue in queues})
+        return other
+
+    def is_calm(self) -> bool:
+        return not (self._raised_for or self.episode)
+
+    def judge(self, update: Update) -> Diagnosis | None:
+        """Before it is made. It gives one diagnosis for each episode."""
+        if self.episode or not self._reference:
+            return None
+        if self._is_spike(update, _SPIKE):
+            return self._of_spike(update)
+        if self._is_ruined(update):
+            return self._diagnosis(update)
+        return None
+
+    def drop(self) -> bool:
+        """Whether an outlier's update may be left out. Several in a row are the new data."""
+        self._outliers += 1
+        return self._outliers <= _MOST_OUTLIERS_IN_A_ROW
+
+    def add(self, update: Update, diagnosis: Diagnosis | None) -> None:
+        """Once it has been made, with what ``judge`` said of it."""
+        self.episode, self._outliers = diagnosis or self.episode, 0
+        rate = update.rate
+        if rate > _JUMP * self._top_rate > 0 and self._count > 4:  # A warm-up starts so.
+            self._jump = self._count, self.updates[-1]
+        self._top_rate = max(self._top_rate, rate)
+        if self._reference and self._is_raised(update):
+            self._raised_for, self._calm_for = self._raised_for + 1, 0
+        else:
+            self._raised_for, self._calm_for = 0, self._calm_for + 1
+            self._maturing.append(update)
+        self.updates.append(update)
+        self._count += 1
+        if self._raised_for >= (_KEPT - 1 if self.episode else _NEW_NORMAL):
+            self._maturing.extend(self._last(self._raised_for))
+            self._raised_for = 0
+        if self._calm_for >= _CALM_AGAIN:
+            self.episode = None
+        while len(self._maturing) > min(_LAG, self._count // 2):
+            self._mature(self._maturing.popleft())
+        if math.isfinite(update.loss):
+            if math.isnan(self._first_loss):
+                self._first_loss = self._mean_loss = update.loss
+            self._mean_loss += 0.2 * (update.loss - self._mean_loss)
+            if self._mean_loss < self._best[0]:
+                self._best = self._mean_loss, rate
+
+    def behind_fault(self) -> Diagnosis | None:
+        """Whether the updates so far account for an overflow that has come after them."""
+        if not self.updates:
+            return None
+        last = self.updates[-1]
+        if self.episode and (self._raised_for or last.step == self.episode.updates[-1].step):
+            return self.episode._replace(
+                updates=[each for each in self.updates if each.step >= self.episode.since]
+            )
+        oldest = max(each.gradient for each in itertools.islice(self.updates, _LAG))
+        has_climbed = last.gradient > 100 * oldest > 0 and self._growth(len(self.updates)) > 2
+        is_steep = self._raised_for > 1 and self._growth(self._raised_for + 1) > 2
+        if has_climbed or is_steep or self._growth(1) > _OUT_OF_SCALE:
+            return self._diagnosis(None)
+        return None
+
+    def _mature(self, update: Update) -> None:
+        self._reference.append(update)
+        self._gradients.append(update.gradient)
+        self._top_gradient = max(self._top_gradient, update.gradient)
+        if math.isfinite(update.loss):
+            self._losses.append(update.loss)
+
+    def _last(self, count: int) -> list[Update]:
+        return list(itertools.islice(self.updates, max(len(self.updates) - count, 0), None))
+
+    def _is_raised(self, update: Update) -> bool:
+        return update.gradient > _RAISED * max(self._gradients) > 0 or self._is_high(update.loss)
+
+    def _is_high(self, loss: float, times: float = 1.0) -> bool:
+        if not self._losses or not loss > (most := max(self._losses)):
+            return False
+        return loss > most + times * max(most - min(self._losses), abs(most) / 2)
+
+    def _is_spike(self, update: Update, times: float) -> bool:
+        if math.isnan(update.gradient):  # The loss must do, where the gradients are not seen.
+            return self._is_high(update.loss, times) and self._is_worse_than_at_first(update.loss)
+        # Gradients that have died away come back with no harm done.
+        if not update.gradient > max(3 * self._top_gradient, times * max(self._gradients)):
+            return False
+        if not self._top_gradient:
+            return False
+        if math.isnan(update.loss) or not self._losses:
+            return True
+        return self._is_high(update.loss) or -update.loss > times * max(map(abs, self._losses))
+
+    def _is_worse_than_at_first(self, loss: float, by: float = 0.5) -> bool:
+        return loss > self._first_loss + by * abs(self._first_loss)
+
+    def _of_spike(self, update: Update) -> Diagnosis | None:
+        usual = max(each.applied for each in self._reference)
+        found = self._diagnosis(update)
+        if found.is_outlier and not self._raised_for:
+            times = _SPIKE if found.argument else _LONE_SPIKE
+            is_ruinous = not update.applied <= times * usual and self._is_spike(update, times)
+            return found if is_ruinous else None
+        has_run_away = self._growth(self._raised_for + 1) > 1.5
+        is_unchecked = not update.applied <= _SPIKE * usual and not found.is_outlier
+        return found if has_run_away or is_unchecked or self._has_wild_rate(update) else None
+
+    def _is_ruined(self, update: Update) -> bool:
+        """An optimizer such as Adam, or clipping, keeps a ruined run's gradients in bounds."""
+        if not self._is_worse_than_at_first(update.loss):
+            return False
+
+        def has_lasted(steps: int, by: float) -> bool:
+            losses = [each.loss for each in (*self._last(steps - 1), update)]
+            return len(losses) == steps and self._is_worse_than_at_first(min(losses), by)
+
+        if self._has_wild_rate(update) and has_lasted(2, 0.5):
+            return self._is_high(update.loss) or update.rate < 0
+        best, rate_then = self._best
+        has_learned = best < self._first_loss - 0.2 * abs(self._first_loss)
+        if has_learned and update.rate >= max(self._top_rate, _JUMP * rate_then) > 0:
+            return has_lasted(5, 0.5)
+        # Many a run spikes at its start, and comes down within a few steps.
+        steps = 8 if self._count < _SETTLING_IN else 4
+        is_lasting = self._raised_for >= steps - 1 and has_lasted(steps, 1.0)
+        return is_lasting and self._growth(self._raised_for + 1) > 2
+
+    def _has_wild_rate(self, update: Update) -> bool:
+        has_jumped = self._jump is not None and self._count - self._jump[0] <= _NEW_NORMAL
+        return has_jumped or update.rate < 0
+
+    def _weights_before(self, steps: int) -> Sequence[float]:
+        """As they were that many updates ago, or as long ago as is known."""
+        if steps < len(self.updates):
+            return self.updates[-steps - 1].weights
+        return self._first_weights if self._count <= _KEPT else self.updates[0].weights
+
+    def _growth(self, steps: int) -> float:
+        """By what factor the weights have grown in so many updates, taking a middling tensor."""
+        ratios = _ratios(self.updates[-1].weights, self._weights_before(steps))
+        return float(np.quantile(ratios[ratios > 0], 0.75)) if ratios.any() else 1.0
+
+    def _stride(self, steps_ago: int) -> float:
+        """How far that update moved the weights' sizes, as a share of them."""
+        ratios = _ratios(self._weights_before(steps_ago), self._weights_before(steps_ago + 1))
+        return float(np.abs(ratios[ratios > 0] - 1).mean()) if ratios.any() else 0.0
+
+    def _diagnosis(self, update: Update | None) -> Diagnosis:
+        """``update`` is the one that is about to be made, if any is."""
+        updates = [*self.updates, *([update] if update else [])]
+        first = max(len(self.updates) - max(self._raised_for, update is None), 0)
+        change, earlier, caps, onset = self._rate_change(updates, first)
+        argument = self._odd_argument(updates, first)
+        is_outlier = argument is not None or (
+            change is not Change.JUMPED and self._is_lone(updates, first)
+        )
+        if is_outlier:
+            onset = argument[0] if argument else first
+        before = updates[max(onset - 1, 0)]
+        return Diagnosis(
+            is_outlier,
+            before,
+            updates[onset:],
+            max(self._gradients, default=math.nan),
+            change,
+            earlier,
+            caps,
+            self._first_to_grow(before, updates[onset:]),
+            argument and argument[1:],
+        )
+
+    def _rate_change(
+        self, updates: list[Update], first: int
+    ) -> tuple[Change, float, tuple[float, ...], int]:
+        """Also the rate before it, safe rates, and where in ``updates`` the trouble began."""
+        rates = [each.rate for each in updates]
+        if rates[-1] < 0:
+            onset = next(n for n, rate in enumerate(rates) if rate < 0)
+            caps = tuple(map(max, zip(*(each.rates for each in updates), strict=False)))
+            return Change.NEGATIVE, self._top_rate, tuple(max(0.0, cap) for cap in caps), onset
+        for onset in range(min(first, len(rates) - 1), max(first - _NEW_NORMAL, 0), -1):
+            is_early = self._count - len(self.updates) + onset <= 4
+            if rates[onset] > _JUMP * rates[onset - 1] > 0 and not is_early:
+                return Change.JUMPED, rates[onset - 1], updates[onset - 1].rates, onset
+        at_onset = updates[min(first, len(updates) - 1)]
+        earlier = min(rates[max(first - _WINDOW, 0) : first + 1])
+        if at_onset.rate > 1.2 * earlier:
+            lowest = (
+                min(at_onset.rate, _JUMP * self._best[1]) if self._best[1] > 0 else at_onset.rate
+            )
+            share = 0.2 * lowest / at_onset.rate
+            return Change.ROSE, earlier, tuple(share * rate for rate in at_onset.rates), first
+        # A rate that no longer explodes may still kill the units. So its steps must be small too.
+        stride = self._stride(max(len(self.updates) - max(first, 1), 0))
+        share = max(min(0.1, 0.01 / stride if stride else 1.0), 1e-3)
+        return Change.NONE, earlier, tuple(share * rate for rate in at_onset.rates), first
+
+    def _odd_argument(self, updates: list[Update], first: int) -> tuple[int, int, float] | None:
+        """Where in ``updates`` it came, its number, and how many times too large it was."""
+        for place in range(max(first - 1, 0), min(first + 1, len(updates))):
+            others = updates[max(place - _WINDOW, 0) : place] or updates[place + 1 :]
+            for number, size in enumerate(updates[place].arguments):
+                usual = max(
+                    (x.arguments[number] for x in others if x.arguments[number:]), default=0
+                )
+                if size > _OUT_OF_SCALE * usual > 0:
+                    return place, number, size / usual
+        return None
+
+    def _is_lone(self, updates: list[Update], first: int) -> bool:
+        """It came out of the blue, after an update that was like any other."""
+        if first < 5 or first >= len(updates) or self._outliers:
+            return False
+        ago = len(self.updates) - first
+        strides = [self._stride(ago + each) for each in range(min(first, _SETTLING_IN))]
+        is_usual = max(strides[:2]) <= 3 * max(strides[2:]) and strides[0] < 0.1
+        return is_usual and self._is_spike(updates[first], _SPIKE)
+
+    def _first_to_grow(self, before: Update, updates: Sequence[Update]) -> int | None:
+        calm = [each.gradients for each in self._reference if len(each.gradients)]
+        usual = np.max(calm, 0) if len(set(map(len, calm))) == 1 else ()
+        pairs = [(each.gradients, usual) for each in updates]
+        for now, then in pairs + [(each.weights, before.weights) for each in updates]:
+            if (ratios := _ratios(now, then)).any() and ratios.max() > _RAISED:
+                return int(ratios.argmax())
+        last = _ratios(self.updates[-1].weights, self._weights_before(len(updates)))
+        return int(last.argmax()) if last.any() else None
+
+
+def _ratios(now: Sequence[float], then: Sequence[float]) -> np.ndarray:
+    """A tensor that began at or near 0, as a bias does, is measured against the others."""
+    new, old = np.asarray(now, np.float64), np.asarray(then, np.float64)
+    if new.shape != old.shape or not (old > 0).any():
+        return np.zeros(0)
+    floor = np.median(old[old > 0]) / 4
+    return np.where((new > 0) | (old > 0), np.maximum(new, floor) / np.maximum(old, floor), 0)
