@@ -120,7 +120,7 @@ class Guard:
             return self._steps - 1
 
     def state_dict(self) -> dict[str, Any]:
-        """The counts of steps, of incidents in a row and of all incidents, and any cap on the rate."""
+        """The counts of steps, of incidents in a row and of all, and any cap on the rate."""
         unreported = len(self._state.settle(explains=False))
         in_a_row = [function.in_a_row for function, _ in self._functions.values()]
         most = max(in_a_row or [self._loaded_in_a_row])

@@ -38,15 +38,18 @@ class ModelStep(Step):
         """Those that may have written the weights."""
         self._updates: dict[int, tuple[Update, Diagnosis | None]] = {}
         """Those that have been judged and are being made, by the optimizer's number."""
-        self._is_unchecked = self._has_updated = self._needs_backoff = False
+        self._is_unchecked = self._is_stepping = self._has_updated = self._needs_backoff = False
 
     def before_backward(self, losses: Sequence[Any]) -> None:
-        self._is_unchecked = True
+        self._is_unchecked, self._is_stepping = True, False
         self._plan.saw_backward(after_a_step=len(self._waiting) < len(self.optimizers))
         self._see(losses)
 
     def clipped(self, factor: Any) -> None:
-        self._watch.clipped_by = factor
+        if self._is_stepping:  # By a hook of the optimizer's, after its gradients were measured.
+            self._watch.clips_later = True
+        else:
+            self._watch.clipped_by = factor
 
     def unscaled(self, scaler: Any, gradients: Any, found_inf: Any) -> None:
         self._is_unchecked, self.function.takes_steps = False, bool(self.optimizers)
@@ -70,7 +73,7 @@ class ModelStep(Step):
 
     def allows_step(self, optimizer: Any, scaler: Any) -> bool:
         own = None if scaler is None else adapters.scaler(scaler)
-        self._is_unchecked = False
+        self._is_unchecked, self._is_stepping = False, True
         self._waiting.pop(id(optimizer), None)
         if self._plan.has_moved_already(optimizer):
             self._moved.add(id(optimizer))
@@ -112,6 +115,7 @@ class ModelStep(Step):
             self._observe(Seen.END)  # Each has lost one step, and this is a further update.
 
     def _note_update(self, optimizer: Any) -> None:
+        self._is_stepping = False
         self._moved.add(id(optimizer))
         self._has_updated |= self.state.stage is not Stage.OVERFLOWED
 
@@ -186,6 +190,8 @@ class ModelStep(Step):
             return
         is_raw = self._train.adapter.has_raw_gradients(optimizer)
         update = history.update_of(self._call.step, rates, sizes, is_raw=is_raw)
+        if self._watch.clips_later or self._train.adapter.clips(optimizer):
+            update = update._replace(applied=0.0)
         try:
             diagnosis, is_given_up = self._watch.judge(
                 number, update, can_drop=not self._call.is_late

@@ -49,6 +49,8 @@ class Watch:
         """The sum of the losses that the next update is of."""
         self._is_spent = True
         self.clipped_by: Number = 1.0
+        self.clips_later = False
+        """Gradients are clipped inside the optimizer's step, and so no spike is applied whole."""
         self.arguments: Sequence[str] = ()
         self.scalers: dict[int, ScalerAdapter] = {}
         self.caps, self.used = Caps(), 0

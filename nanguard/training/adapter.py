@@ -190,6 +190,10 @@ class TrainingAdapter(ABC):
     def cap_rates(self, optimizer: Any, caps: Sequence[float]) -> None:
         """It also raises a negative rate to 0."""
 
+    def clips(self, optimizer: Any) -> bool:
+        """Whether it clips the gradients by itself."""
+        return False
+
     def has_raw_gradients(self, optimizer: Any) -> bool:
         """Whether it unscales and clips copies, and leaves the model's own as they were."""
         return False

@@ -25,6 +25,8 @@ _LAG = 10
 _RAISED, _SPIKE, _LONE_SPIKE = 2.0, 20.0, 50.0
 """Times the largest gradient in the reference. Rough but healthy runs reach about 7."""
 _OUT_OF_SCALE, _JUMP = 10.0, 3.0
+_LEAP = 0.15
+"""The share by which one update changes the weights' sizes."""
 _CALM_AGAIN, _NEW_NORMAL, _SETTLING_IN = 20, 50, 20
 _MOST_OUTLIERS_IN_A_ROW = 3
 
@@ -106,6 +108,8 @@ class History:
         """These two are the reference's, kept apart to be quick."""
         self._maturing: collections.deque[Update] = collections.deque()
         self._count = self._raised_for = self._calm_for = self._outliers = 0
+        self._slipping_for = 0
+        """Updates for which a rising rate has cost much of what the run had learned."""
         self._top_gradient = self._top_rate = 0.0
         self._first_loss = self._mean_loss = math.nan
         self._best = math.inf, math.nan
@@ -121,7 +125,7 @@ class History:
         return other
 
     def is_calm(self) -> bool:
-        return not (self._raised_for or self.episode)
+        return not (self._raised_for or self._slipping_for or self.episode)
 
     def judge(self, update: Update) -> Diagnosis | None:
         """Before it is made. It gives one diagnosis for each episode."""
@@ -165,6 +169,10 @@ class History:
             self._mean_loss += 0.2 * (update.loss - self._mean_loss)
             if self._mean_loss < self._best[0]:
                 self._best = self._mean_loss, rate
+            best, rate_then = self._best
+            has_slipped = self._mean_loss - best > (self._first_loss - best) / 4 > 0
+            is_slipping = has_slipped and rate >= self._top_rate > 1.2 * rate_then
+            self._slipping_for = self._slipping_for + 1 if is_slipping else 0
 
     def behind_fault(self) -> Diagnosis | None:
         """Whether the updates so far account for an overflow that has come after them."""
@@ -177,7 +185,7 @@ class History:
             )
         oldest = max(each.gradient for each in itertools.islice(self.updates, _LAG))
         has_climbed = last.gradient > 100 * oldest > 0 and self._growth(len(self.updates)) > 2
-        is_steep = self._raised_for > 1 and self._growth(self._raised_for + 1) > 2
+        is_steep = self._raised_for > 1 and self._has_run_away()
         if has_climbed or is_steep or self._growth(1) > _OUT_OF_SCALE:
             return self._diagnosis(None)
         return None
@@ -193,7 +201,9 @@ class History:
         return list(itertools.islice(self.updates, max(len(self.updates) - count, 0), None))
 
     def _is_raised(self, update: Update) -> bool:
-        return update.gradient > _RAISED * max(self._gradients) > 0 or self._is_high(update.loss)
+        """Gradients that grow while the loss falls are a run that is getting under way."""
+        has_grown = update.gradient > _RAISED * max(self._gradients) > 0
+        return (has_grown and not update.loss < self._mean_loss) or self._is_high(update.loss)
 
     def _is_high(self, loss: float, times: float = 1.0) -> bool:
         if not self._losses or not loss > (most := max(self._losses)):
@@ -213,7 +223,8 @@ class History:
         return self._is_high(update.loss) or -update.loss > times * max(map(abs, self._losses))
 
     def _is_worse_than_at_first(self, loss: float, by: float = 0.5) -> bool:
-        return loss > self._first_loss + by * abs(self._first_loss)
+        first = self._first_loss
+        return loss > first + by * max(abs(first), first - self._best[0])
 
     def _of_spike(self, update: Update) -> Diagnosis | None:
         usual = max(each.applied for each in self._reference)
@@ -222,9 +233,15 @@ class History:
             times = _SPIKE if found.argument else _LONE_SPIKE
             is_ruinous = not update.applied <= times * usual and self._is_spike(update, times)
             return found if is_ruinous else None
-        has_run_away = self._growth(self._raised_for + 1) > 1.5
-        is_unchecked = not update.applied <= _SPIKE * usual and not found.is_outlier
-        return found if has_run_away or is_unchecked or self._has_wild_rate(update) else None
+        is_unchecked = not (update.applied <= _SPIKE * usual or found.is_outlier)
+        is_out = not update.loss > self._best[0] or self._is_worse_than_at_first(update.loss, 2)
+        has_cause = is_unchecked or self._has_run_away() or self._has_wild_rate(update)
+        return found if has_cause and is_out else None
+
+    def _has_run_away(self) -> bool:
+        """The weights have grown by leaps since the loss or the gradients rose."""
+        steps = self._raised_for + 1
+        return self._growth(steps) > 1.5 and max(map(self._stride, range(steps))) > _LEAP
 
     def _is_ruined(self, update: Update) -> bool:
         """An optimizer such as Adam, or clipping, keeps a ruined run's gradients in bounds."""
@@ -244,7 +261,7 @@ class History:
         # Many a run spikes at its start, and comes down within a few steps.
         steps = 8 if self._count < _SETTLING_IN else 4
         is_lasting = self._raised_for >= steps - 1 and has_lasted(steps, 1.0)
-        return is_lasting and self._growth(self._raised_for + 1) > 2
+        return is_lasting and self._has_run_away()
 
     def _has_wild_rate(self, update: Update) -> bool:
         has_jumped = self._jump is not None and self._count - self._jump[0] <= _NEW_NORMAL
@@ -303,6 +320,7 @@ class History:
             is_early = self._count - len(self.updates) + onset <= 4
             if rates[onset] > _JUMP * rates[onset - 1] > 0 and not is_early:
                 return Change.JUMPED, rates[onset - 1], updates[onset - 1].rates, onset
+        first = max(min(first, len(self.updates) - self._slipping_for), 0)
         at_onset = updates[min(first, len(updates) - 1)]
         earlier = min(rates[max(first - _WINDOW, 0) : first + 1])
         if at_onset.rate > 1.2 * earlier:
@@ -313,7 +331,7 @@ class History:
             return Change.ROSE, earlier, tuple(share * rate for rate in at_onset.rates), first
         # A rate that no longer explodes may still kill the units. So its steps must be small too.
         stride = self._stride(max(len(self.updates) - max(first, 1), 0))
-        share = max(min(0.1, 0.01 / stride if stride else 1.0), 1e-3)
+        share = max(min(0.1, 0.02 / stride if stride else 1.0), 0.02)
         return Change.NONE, earlier, tuple(share * rate for rate in at_onset.rates), first
 
     def _odd_argument(self, updates: list[Update], first: int) -> tuple[int, int, float] | None:

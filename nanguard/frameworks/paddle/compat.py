@@ -103,6 +103,7 @@ auxiliary_of = _attribute(
 )
 
 
+clipper_of = _attribute("Optimizer._grad_clip", otherwise=always(None))
 rate_of = _attribute("Optimizer._learning_rate", lost="a scheduled learning rate cannot be capped")
 
 

@@ -174,6 +174,9 @@ class PaddleTraining(TrainingAdapter):
     def rates(self, optimizer: Any) -> tuple[float, ...]:
         return (float(optimizer.get_lr()),)
 
+    def clips(self, optimizer: Any) -> bool:
+        return compat.clipper_of(optimizer) is not None
+
     def cap_rates(self, optimizer: Any, caps: Sequence[float]) -> None:
         if (rate := min(max(optimizer.get_lr(), 0.0), caps[0])) == optimizer.get_lr():
             return

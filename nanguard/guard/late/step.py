@@ -47,7 +47,7 @@ class LateStep(ModelStep):
         if not self._verdicts.checks:
             return super().step_taken(optimizer)
         self._verdicts.after_step(optimizer)
-        self._moved.add(id(optimizer))
+        self._note_update(optimizer)
         weights, verdict = self._train.weights_of(optimizer)
         is_bad, gauge = self._gauge(optimizer, verdict, (), weights)
         self._verdicts.checks.append(Check(is_bad, is_bad, self._requests, gauge, stack.here("")))
