@@ -22,6 +22,7 @@ from .incidents import incident as incidents
 from .incidents.incident import Incident
 from .incidents.repeats import MOST_INCIDENTS
 from .incidents.reporter import IncidentReporter
+from .journal import Journal
 from .settings import Settings
 from .snapshots import Kept, Snapshots
 
@@ -56,7 +57,7 @@ class Watch:
         """The run goes back to this when the call ends."""
         self._snapshots = Snapshots(train) if settings.rollbacks else None
         self._updates, self._last_target = 0, (-1, 0)
-        self._logged: dict[int, int] = {}
+        self._journal = Journal(reporter, settings.log_every)
 
     def __getstate__(self) -> dict[str, Any]:
         snapshots = self._snapshots and Snapshots(self._train)
@@ -96,6 +97,7 @@ class Watch:
         self, number: int, update: Update, *, can_drop: bool
     ) -> tuple[Diagnosis | None, bool]:
         """Before it is made, or after if not ``can_drop``. Says also whether it is given up."""
+        self._journal.add(number, update)
         history = self.histories[number]
         if (diagnosis := history.judge(update)) is None:
             return None, False
@@ -106,6 +108,7 @@ class Watch:
         elif is_alone and can_drop and history.drop():
             outcome = "Its update was dropped, and the learning rate is as it was."
             self._warn(number, diagnosis, update, outcome)
+            self._journal.dropped(update.step)
             return diagnosis, True
         else:
             outcome = self._plan_rollback(number, diagnosis, is_free=is_alone and not can_drop)
@@ -118,8 +121,6 @@ class Watch:
     def add(self, number: int, update: Update, diagnosis: Diagnosis | None) -> None:
         self.histories[number].add(update, diagnosis)
         self._updates += 1
-        if update.step % self._settings.log_every == 0:
-            self._log(number, [update])
 
     def can_roll_back(self) -> bool:
         return self.used < self._settings.rollbacks
@@ -133,8 +134,7 @@ class Watch:
         """Gives it its real cause, if that lies in the run."""
         from ..tracing.causes import runs
 
-        for number, history in self.histories.items():
-            self._log(number, history.updates)
+        self._journal.flush()
         if (suspect := self.suspect()) is None or not runs.may_be_symptom(incident.finding):
             return incident
         finding, outcome = (
@@ -144,6 +144,7 @@ class Watch:
         if self._snapshots and may_roll_back:
             planned = self._plan_rollback(*suspect, is_free=False)
             outcome = planned if self.due else f"{planned} {outcome}"
+            self._journal.went_back(incident.step, self.due)
         return dataclasses.replace(incident, finding=finding, outcome=outcome)
 
     def roll_back(self) -> Any:
@@ -180,7 +181,6 @@ class Watch:
         else:
             rate = "cannot reach the learning rate, so lower that yourself"
         count = "" if is_free else f" (rollback {self.used} of {allowed})"
-        self._record("rollback", step=diagnosis.updates[-1].step, to=target.step)
         return f"Went back to step {target.step}, and {rate}{count}."
 
     def _cap(self, number: int, diagnosis: Diagnosis) -> Sequence[float]:
@@ -204,31 +204,12 @@ class Watch:
         finding, kept = self._finding(number, diagnosis, update.step, None), self._reporter.warnings
         kept.append(warning := Incident(update.step, scan({}), finding, outcome))
         del kept[:-MOST_INCIDENTS]
-        self._log(number, [*self.histories[number].updates, update])
-        self._record("warning", **incidents.to_data(warning))
+        self._journal.warned(warning)
+        self._journal.went_back(update.step, self.due)
         if not frameworks.rank():
             with optional(f"the warning of step {update.step} could not be printed"):
                 log(incidents.describe(warning))
         return warning
-
-    def _log(self, number: int, updates: Sequence[Update]) -> None:
-        """Each once, though the steps before some trouble come after later ones."""
-        if self._reporter.log is None:
-            return
-        from ..tracing.causes import runs
-
-        since = self._logged.get(number, -1)
-        points = [dataclasses.asdict(runs.point_of(each)) for each in updates if each.step > since]
-        if points:
-            self._record("history", optimizer=number, step=points[-1]["step"], updates=points)
-        if len(updates) > 1:
-            self._logged[number] = updates[-1].step
-
-    def _record(self, kind: str, **fields: Any) -> None:
-        if (file := self._reporter.log) is not None:
-            with optional(f"a {kind} record could not be logged"):
-                file.record(kind, **fields)
-                file.close()
 
     def caps_as_data(self) -> dict[str, Any]:
         rates = [list(self.caps.rates.get(n, ())) for n in range(len(self._train.optimizers))]
