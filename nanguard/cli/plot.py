@@ -1,4 +1,4 @@
-"""Draw each layer's largest magnitude over the steps of a log."""
+"""Draw a log's loss, gradients, learning rate and layers over its steps."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from ..report import events, storage
 from ..report.render import plot
 from ..report.render.summary import plural
 from .status import CLEAN
+
+_ALWAYS_TOLD = "layer", "incident"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,13 +40,20 @@ def run(arguments: argparse.Namespace) -> int:
     if curves.lost:
         warn_safely(f"{log} is incomplete: {events.describe_loss(curves.lost)}")
     layers = {name for panel in curves.panels.values() for name, steps in panel.items() if steps}
-    if not layers and not curves.incidents:
-        raise ValueError(f"{log} holds no figures of any layer")
+    counts = {
+        "step": len(curves.steps_of_history()),
+        "layer": len(layers),
+        "warning": len(curves.warnings),
+        "rollback": len(curves.rollbacks),
+        "incident": len(curves.incidents),
+    }
+    if not any(counts.values()):
+        raise ValueError(f"{log} holds no figures of any step or layer")
     picture = io.BytesIO()
     plot.figure(curves, log.name).savefig(picture, format=output.suffix[1:] or "png", dpi=110)
     _save(output, picture.getvalue())
-    counts = plural(len(layers), "layer"), plural(len(curves.incidents), "incident")
-    print(f"Drew {' and '.join(counts)} in {printable(str(output))}")
+    *most, last = (plural(n, noun) for noun, n in counts.items() if n or noun in _ALWAYS_TOLD)
+    print(f"Drew {', '.join(most)} and {last} in {printable(str(output))}")
     return CLEAN
 
 
