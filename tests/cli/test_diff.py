@@ -72,6 +72,15 @@ def test_casts_and_loss_scaling_are_no_difference(diff, mode):
         assert (status, data["compared"]) == (0, count)
 
 
+def test_the_history_that_a_guard_adds_to_a_traces_log_is_no_difference(diff):
+    a, b = train("a.jsonl"), train("b.jsonl")
+    columns = {"steps": [0], "loss": [1.0], "gradient": [None], "rate": [0.1]}
+    with open(b, "a") as file:
+        print(json.dumps({"version": 1, "type": "history", "optimizer": 0, **columns}), file=file)
+    status, data = diff(a, b)
+    assert (status, data["compared"]) == (0, diff(a, a)[1]["compared"])
+
+
 def test_a_tighter_tolerance_shows_the_rounding(diff):
     _, data = diff(train("a"), train("b", "float16"), "--rtol", "1e-6", "--atol", "0")
     assert [(each["kind"], each["module"]) for each in data["differences"]] == [("drift", "0")]
