@@ -208,8 +208,10 @@ class ModelStep(Step):
     def _judge_update(self, optimizer: Any, sizes: Sizes, site: Site | None = None) -> None:
         """``site`` is that of the step, if the program has gone on since."""
         number = self.optimizers.index(optimizer)
-        if (judged := self._updates.pop(number, None)) is not None:
-            self._watch.add(number, judged[0]._replace(weights=array("f", sizes.peaks)), judged[1])
+        update, diagnosis = self._updates.pop(number, (None, None))
+        # Weights that an update has made NaN by itself are no sign of growth.
+        if update is not None and (diagnosis or not sizes.is_bad):
+            self._watch.add(number, update._replace(weights=array("f", sizes.peaks)), diagnosis)
         decision = self._observe(Seen.BAD_UPDATE if sizes.is_bad else Seen.SOUND_UPDATE)
         if decision.action is not None:
             evidence, found = evidences.of_update(self._call, optimizer, site)

@@ -234,14 +234,19 @@ class History:
             is_ruinous = not update.applied <= times * usual and self._is_spike(update, times)
             return found if is_ruinous else None
         is_unchecked = not (update.applied <= _SPIKE * usual or found.is_outlier)
-        is_out = not update.loss > self._best[0] or self._is_worse_than_at_first(update.loss, 2)
-        has_cause = is_unchecked or self._has_run_away() or self._has_wild_rate(update)
-        return found if has_cause and is_out else None
+        if self._has_wild_rate(update):
+            by = 2.0
+        elif self._has_run_away() or (is_unchecked and self._raised_for):
+            by = 30.0 if self._count < _SETTLING_IN else 5.0
+        else:
+            by = 200.0 if is_unchecked else math.inf
+        has_no_sign = not update.loss > self._best[0] and math.isfinite(by)
+        return found if has_no_sign or self._is_worse_than_at_first(update.loss, by) else None
 
     def _has_run_away(self) -> bool:
         """The weights have grown by leaps since the loss or the gradients rose."""
         steps = self._raised_for + 1
-        return self._growth(steps) > 1.5 and max(map(self._stride, range(steps))) > _LEAP
+        return self._growth(steps) > 1.5 and max(map(self._stride, range(min(steps, _LAG)))) > _LEAP
 
     def _is_ruined(self, update: Update) -> bool:
         """An optimizer such as Adam, or clipping, keeps a ruined run's gradients in bounds."""
@@ -261,7 +266,8 @@ class History:
         # Many a run spikes at its start, and comes down within a few steps.
         steps = 8 if self._count < _SETTLING_IN else 4
         is_lasting = self._raised_for >= steps - 1 and has_lasted(steps, 1.0)
-        return is_lasting and self._has_run_away()
+        worst = max(each.loss for each in (*self._last(self._raised_for), update))
+        return is_lasting and self._is_worse_than_at_first(worst, 4) and self._has_run_away()
 
     def _has_wild_rate(self, update: Update) -> bool:
         has_jumped = self._jump is not None and self._count - self._jump[0] <= _NEW_NORMAL
@@ -350,10 +356,15 @@ class History:
         """It came out of the blue, after an update that was like any other."""
         if first < 5 or first >= len(updates) or self._outliers:
             return False
+        own, before = updates[first], updates[first - 1]
+        is_rising = own.rate > before.rate >= max(each.rate for each in updates[:first])
+        if is_rising or not (math.isnan(own.loss) or self._is_high(own.loss, _OUT_OF_SCALE)):
+            return False
         ago = len(self.updates) - first
         strides = [self._stride(ago + each) for each in range(min(first, _SETTLING_IN))]
         is_usual = max(strides[:2]) <= 3 * max(strides[2:]) and strides[0] < 0.1
-        return is_usual and self._is_spike(updates[first], _SPIKE)
+        # Arguments that look as usual speak against it.
+        return is_usual and self._is_spike(own, _SPIKE**2 if any(own.arguments) else _SPIKE)
 
     def _first_to_grow(self, before: Update, updates: Sequence[Update]) -> int | None:
         calm = [each.gradients for each in self._reference if len(each.gradients)]
@@ -368,7 +379,7 @@ class History:
 
 def _ratios(now: Sequence[float], then: Sequence[float]) -> np.ndarray:
     """A tensor that began at or near 0, as a bias does, is measured against the others."""
-    new, old = np.asarray(now, np.float64), np.asarray(then, np.float64)
+    new, old = (np.nan_to_num(np.asarray(each, np.float32)).astype(float) for each in (now, then))
     if new.shape != old.shape or not (old > 0).any():
         return np.zeros(0)
     floor = np.median(old[old > 0]) / 4

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ...training import values
 from . import compat, operators
 
 _KIND = operator.attrgetter("__class__", "dtype", "device", "layout")
@@ -27,13 +28,15 @@ def peaks(tensors: Sequence[Any], device: Any, otherwise: Callable[[Any, Any], A
     for (cls, dtype, where, layout), own in places.items():
         alike = [tensors[place] for place in own]
         is_plain = cls in _PLAIN and layout is torch.strided and dtype in operators.FLOATS
-        if is_plain and operators.for_kind(where.type).passes_nan_on(where, dtype):
+        if is_plain and where.type == "cpu":
+            sizes = torch.tensor(values.peaks(alike), dtype=torch.float64, device="cpu")
+        elif is_plain and operators.for_kind(where.type).passes_nan_on(where, dtype):
             sizes = torch.stack(compat.foreach_norm(alike, math.inf))
-            if dtype == torch.float64:  # A finite one must stay finite.
-                sizes = torch.where(sizes.isfinite(), sizes.clamp(max=3e38), sizes)
-            sizes = sizes.to(device, torch.float32)
         else:
             sizes = torch.stack([otherwise(each, device) for each in alike])
+        if sizes.dtype == torch.float64:  # A finite one must stay finite.
+            sizes = torch.where(sizes.isfinite(), sizes.clamp(max=3e38), sizes)
+        sizes = sizes.to(device, torch.float32)
         if len(own) == len(tensors):
             return sizes
         for place, size in zip(own, sizes.unbind(), strict=True):
