@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -26,6 +27,7 @@ from .model_step import ModelStep
 from .pending import PendingUpdate
 from .policy import Seen, Stage
 from .replay import Call, not_replayed
+from .returning_step import ReturningStep, Run
 from .settings import Settings
 from .step import FunctionRecord, Step
 from .watch import Watch
@@ -56,6 +58,8 @@ class GuardState:
         self.why_no_replay = not_replayed("" if settings.replay else "replay is off")
         self._carried = policy.State()
         self.watch = Watch(settings, train or ReturnedState(), self.reporter)
+        """With no model it only counts the rollbacks, since each function has a run of its own."""
+        self._runs: dict[ReturnedState, Run] = {}
         if settings.rollbacks and train is not None and not optimizers:
             raise ValueError("rollbacks needs the optimizer, or a step that returns its state")
         self._running: dict[int, Running] = {}
@@ -69,7 +73,7 @@ class GuardState:
 
     def __getstate__(self) -> dict[str, Any]:
         """A guarded function is pickled to be sent to a worker. No call is running there."""
-        return {**vars(self), "_running": {}, "_pending": None}
+        return {**vars(self), "_running": {}, "_pending": None, "_runs": {}}
 
     def train_state(self) -> TrainState[Any]:
         """For one more function."""
@@ -105,11 +109,18 @@ class GuardState:
         call.snapshot = train.snapshot(call.recording)
 
         self._end_pending()
-        parts, state = (
-            (self._settings, self._decide, self.reporter, self.watch),
-            self._state_for(function),
-        )
-        running.step = step = self._new_step(running, *parts, function, call, state)
+        parts, state = (self._settings, self._decide, self.reporter), self._state_for(function)
+        step: Step
+        # Each rank would judge its own loss, and they must act alike.
+        if isinstance(train, ReturnedState) and not self.reporter.ranks.are_several():
+            run = self._run_of(train)
+            given = run.enter(number, call.snapshot.recording)
+            run.watch.used = self.watch.used
+            running.add(self._count_rollbacks, run.watch)
+            step = ReturningStep(run, given, *parts, run.watch, function, call, state)
+        else:
+            step = self._new_step(running, *parts, self.watch, function, call, state)
+        running.step = step
         running.add(self._end, step, function, call)
         listeners.listen(running, step)
         if train.optimizers:
@@ -156,6 +167,15 @@ class GuardState:
 
     def _new_step(self, running: Running, *parts: Any) -> Step:
         return ModelStep(self._plan, *parts) if self._model else Step(*parts)
+
+    def _run_of(self, train: ReturnedState) -> Run:
+        if train not in self._runs:
+            new_watch = functools.partial(Watch, self._settings, reporter=self.reporter)
+            self._runs[train] = Run(train, new_watch)
+        return self._runs[train]
+
+    def _count_rollbacks(self, watch: Watch) -> None:
+        self.watch.used = max(self.watch.used, watch.used)
 
     def _state_for(self, function: FunctionRecord) -> policy.State:
         state, in_a_row = self._carried, function.in_a_row

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..base.errors import quoted
+from ..base.errors import quoted, warn
 from ..checks import all_finite, scan
 from ..tensors import nest
 from ..tensors.adapter import Role
 from ..tensors.nest import Leaf
+from . import arrays
 from .constants import StateConstants
 from .recording import Recording
 from .state import CannotRestore, Damage, Rerun, TrainState
@@ -22,6 +24,8 @@ class Snapshot(NamedTuple):
     recording: Recording
     previous: Any
     """What the call before returned."""
+    suspects: Sequence[Leaf] | None = None
+    """The results that are not finite, if they have been measured already."""
 
 
 class ReturnedState(TrainState[Snapshot]):
@@ -30,6 +34,10 @@ class ReturnedState(TrainState[Snapshot]):
     def __init__(self) -> None:
         self._last_result: Any = None
         self._constants = StateConstants()
+        self.weights: dict[str, str] = {}
+        """For the name of each result that is one, that of its argument."""
+        self._held: Named = {}
+        self._can_follow = True
 
     def snapshot(self, recording: Recording | None) -> Snapshot:
         assert recording is not None
@@ -50,8 +58,56 @@ class ReturnedState(TrainState[Snapshot]):
         return argument in self._constants.arguments
 
     def new_bad_results(self, result: Any, snapshot: Snapshot, rerun: Rerun) -> Named:
-        bad = self.bad_results(result, self._constants.results)
+        if snapshot.suspects is None:
+            bad = self.bad_results(result, self._constants.results)
+        else:
+            bad = self._not_allowed(snapshot.suspects)
         return self._constants.removed_from(bad, result, snapshot.recording, rerun)
+
+    @contextlib.contextmanager
+    def holding(self, state: Named) -> Iterator[None]:
+        """Before a call, since it is the program that has the state. These are its arguments."""
+        self._held = state
+        try:
+            yield
+        finally:
+            self._held = {}
+
+    def cannot_follow(self, result: str) -> None:
+        what = "no NumPy array, and no JAX array that lies wholly in this process"
+        if self._can_follow:
+            self._can_follow = False
+            warn(f"there will be no rollbacks, because {quoted(result)} is {what}")
+
+    def has_state(self) -> bool:
+        return bool(self._held)
+
+    def size(self) -> int:
+        return sum(value.nbytes for value in self._arrays().values())
+
+    def reserve(self, copies: list[Any]) -> None:
+        if not copies:  # Pages that are not written may not exist.
+            copies += [np.ones(value.shape, value.dtype) for value in self._arrays().values()]
+
+    def keep(self, copies: list[Any]) -> Callable[[], Named]:
+        own, spare = self._arrays(), iter(copies)
+        copies[:] = [_fitting(next(spare, None), value) for value in own.values()]
+        makers = {n: arrays.copy_out(own[n], host) for n, host in zip(own, copies, strict=True)}
+        numbers = {n: x for n, x in self._held.items() if isinstance(x, arrays.NUMBERS)}
+        return lambda: numbers | {name: make() for name, make in makers.items()}
+
+    def layers(self, number: int) -> list[str]:
+        return list(self.weights.values())
+
+    def _arrays(self) -> Named:
+        held = self._held.items()
+        return {n: x for n, x in held if not (isinstance(x, arrays.NUMBERS) or arrays.is_key(x))}
+
+
+def _fitting(host: np.ndarray | None, value: Any) -> np.ndarray:
+    if host is not None and (host.shape, host.dtype) == (value.shape, value.dtype):
+        return host
+    return np.empty(value.shape, value.dtype)
 
 
 def _old_state(result: Any, previous: Any, recording: Recording) -> tuple[Any, bool]:
@@ -81,7 +137,7 @@ def _old_state(result: Any, previous: Any, recording: Recording) -> tuple[Any, b
     if recording.lost_an_argument() or not all_finite(originals):
         raise CannotRestore("it changed an argument in place that is too large to have been copied")
     # A random key goes on, or a fault that depends on chance would come again for ever.
-    old = {name: value for name, value in old.items() if not _is_key(value)}
+    old = {name: value for name, value in old.items() if not arrays.is_key(value)}
     try:
         (restored,) = rebuild(old.get(leaf.name, leaf.value) for leaf in leaves)
     except ValueError as error:
@@ -167,8 +223,3 @@ def _in_order_of(results: Sequence[Leaf], own: list[Leaf]) -> list[Leaf]:
 
 def _shape(value: Any) -> tuple[int, ...]:
     return tuple(getattr(value, "shape", ()))
-
-
-def _is_key(value: Any) -> bool:
-    dtype = str(getattr(value, "dtype", ""))
-    return dtype.startswith("key<") or (dtype == "uint32" and _shape(value)[-1:] == (2,))

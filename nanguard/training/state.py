@@ -124,6 +124,9 @@ class TrainState(ABC, Generic[S]):
             self._warn("the function returned no tensors, so there is nothing to check")
         if self.are_finite([leaf.value for leaf in leaves if leaf.name not in expected]):
             leaves = [leaf for leaf in leaves if leaf.name in expected]
+        return self._not_allowed(leaves)
+
+    def _not_allowed(self, leaves: Sequence[nest.Leaf]) -> Named:
         return {
             leaf.name: leaf.value
             for leaf in leaves

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -25,13 +25,14 @@ from ...tensors.adapter import (
 )
 from ...tensors.foreign import dlpack
 from ...tensors.views import Composite, Piece, View, moved, pieces_of, shifted
+from ...training.arrays import ImmutableArrays
 from . import operators, placement, pytrees
 
 _ALIGNMENT = 64  # JAX adopts host memory without a copy only if it is aligned to this.
 _WHOLE_BYTES = ("float8", "int8", "uint8", "bool")  # Narrower types are packed on a device.
 
 
-class JaxAdapter(Adapter):
+class JaxAdapter(Adapter, ImmutableArrays):
     def owns(self, cls: type) -> bool:
         return issubclass(cls, (jax.Array, jax.core.Tracer))
 
@@ -100,6 +101,26 @@ class JaxAdapter(Adapter):
                     return [], tensors
                 arrays.append(tensor)
         return [operators.find(arrays)], []
+
+    def is_whole(self, tensor: Any) -> bool:
+        if isinstance(tensor, jax.core.Tracer) or tensor.is_deleted() or self.is_text(tensor):
+            return False
+        return bool(tensor.is_fully_addressable)
+
+    def sizes_on_devices(self, tensors: Sequence[Any]) -> dict[int, float]:
+        arrays = []
+        for tensor in tensors:
+            if (kind := placement.device_of(tensor).partition(":")[0]) == "cpu":
+                continue
+            if _takes_operators(tensor) and operators.for_kind(kind).works(tensor):
+                arrays.append(tensor)
+            elif not tensor.ndim:  # It then arrives during the backend's wait.
+                with jax.transfer_guard("allow"):
+                    tensor.copy_to_host_async()
+        return dict(zip(map(id, arrays), operators.sizes(arrays), strict=True)) if arrays else {}
+
+    def copy_out(self, tensor: Any, host: np.ndarray) -> Callable[[], Any]:
+        return operators.copy_out(tensor, host)
 
     def is_donated(self, tensor: Any) -> bool:
         return not isinstance(tensor, jax.core.Tracer) and bool(tensor.is_deleted())

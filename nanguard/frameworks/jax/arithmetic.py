@@ -94,6 +94,31 @@ def any_nonfinite_in_small(arrays: Sequence[Any]) -> Any:
     return any_nonfinite([jnp.concatenate([array.ravel() for array in arrays])])
 
 
+@_jit
+def peaks(arrays: Sequence[Any]) -> Any:
+    """Each one's largest magnitude. It is NaN or Inf if any of its values is."""
+    return _as_floats(jnp.stack([_sizes(array).max() for array in arrays]))
+
+
+@_jit
+def peaks_of_small(arrays: Sequence[Any]) -> Any:
+    """As the rows of one array, they leave only one reduction to compile."""
+    width, zero = max(array.size for array in arrays), np.zeros((), arrays[0].dtype)
+    rows = [lax.pad(array.ravel(), zero, [(0, width - array.size, 0)]) for array in arrays]
+    return _as_floats(_sizes(jnp.concatenate(rows).reshape(-1, width)).max(1))
+
+
+def _sizes(array: Any) -> Any:
+    """As bits, among which NaN is the greatest. A complex number's is that of its larger part."""
+    layout = _master(array.dtype)
+    sides = (_bits(real.astype(layout.dtype)) & ~layout.sign for real in _reals(array))
+    return functools.reduce(jnp.maximum, sides)
+
+
+def _as_floats(bits: Any) -> Any:
+    return lax.bitcast_convert_type(bits, np.dtype(f"f{bits.dtype.itemsize}"))
+
+
 def factor(scale: float, source: Format, target: Format) -> Any:
     """The bits of ``1 / scale`` in master precision, or for float8 those of all 256 products.
 

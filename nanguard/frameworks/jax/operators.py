@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -110,6 +111,42 @@ def find(arrays: Sequence[Any]) -> Verdict:
     done = _in_runs(arithmetic.any_nonfinite, [x for x in parts if x.size > _SMALL], _RUN)
     done += _in_runs(arithmetic.any_nonfinite_in_small, small, _SMALL_RUN, by_shape=False)
     return Flags([flag for _, flag in done]) if done else False
+
+
+def sizes(arrays: Sequence[Any]) -> list[float]:
+    """Each one's largest magnitude, but a real scalar's own value, with one wait for them all."""
+    parts = [(n, part.data) for n, x in enumerate(arrays) for part in placement.distinct_parts(x)]
+    scalars = {n: x for n, x in parts if not (x.ndim or arithmetic.format_in(x).part)}
+    parts = sorted(
+        ((n, x) for n, x in parts if x.size and n not in scalars), key=lambda p: p[1].size
+    )
+    small, large = ([p for p in parts if (p[1].size > _SMALL) is side] for side in (False, True))
+    done = [
+        _in_runs(arithmetic.peaks_of_small, [x for _, x in small], _SMALL_RUN, by_shape=False),
+        _in_runs(arithmetic.peaks, [x for _, x in large], _RUN),
+    ]
+    values, read = _read((scalars, [[peaks for _, peaks in runs] for runs in done]))
+    found = [float(values.get(number, 0.0)) for number in range(len(arrays))]
+    for own, runs, results in zip((small, large), done, read, strict=True):
+        for (run, _), peaks in zip(runs, results, strict=True):
+            for place, peak in zip(run, peaks.tolist(), strict=True):
+                number = own[place][0]
+                found[number] = math.inf if math.isnan(peak) else max(found[number], peak)
+    return found
+
+
+def copy_out(array: Any, host: NDArray[Any]) -> Callable[[], Any]:
+    """Fills ``host``, and gives what makes an array from it that is placed as this one is."""
+    host[...] = _read(array)
+    sharding, device = array.sharding if array.committed else None, placement.first_device(array)
+    is_weak, is_wide = array.weak_type and not array.ndim, arithmetic.needs_x64(array)
+
+    def make() -> Any:
+        with _unseen(), jax.default_device(device), jax.enable_x64(is_wide):
+            # JAX may adopt the memory, and a scalar that lost its weak type would be traced anew.
+            return jax.device_put(host.item() if is_weak else host.copy(), sharding)
+
+    return make
 
 
 def _tallies(arrays: Sequence[Any]) -> list[Tally]:
