@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 import weakref
 from collections.abc import Callable, Mapping
@@ -55,6 +56,8 @@ class Lineage:
         self._last = {name: _reference(value) for name, value in returned.items()}
 
     def _may_hold_state(self, value: Any) -> bool:
+        if value is None or inspect.isroutine(value):  # Optax's closures are slow to search.
+            return False
         if self._holders is not None:
             return type(value) in self._holders
         return isinstance(value, Mapping) or any(
