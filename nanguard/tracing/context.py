@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,13 +23,31 @@ class Context:
         self.wants_every_op = bool(options.log) or options.level >= Level.OVERFLOW
         self.step = 0
         self.is_open, self.was_on = True, False
-        self.is_on = options.covers_step(0)
-        """Tracers pass ops straight through unless this is true."""
+        self._is_on = options.covers_step(0)
+        self._unseen: list[int] = []
+        """The threads that are running ops of our own."""
         self.lost_epsilon: float | None = None
         """One that this step used, and that float16 rounds to zero."""
         self.update: Update | None = None
         """The optimizer's step that is under way."""
         self.bad_outputs = self.bad_before_backward = 0
+
+    @property
+    def is_on(self) -> bool:
+        """Tracers pass ops straight through unless this is true."""
+        return self._is_on and not (self._unseen and threading.get_ident() in self._unseen)
+
+    @is_on.setter
+    def is_on(self, value: bool) -> None:
+        self._is_on = value
+
+    @contextlib.contextmanager
+    def unseen(self) -> Iterator[None]:
+        self._unseen.append(thread := threading.get_ident())
+        try:
+            yield
+        finally:
+            self._unseen.remove(thread)
 
     def set_step(self, step: int) -> None:
         self.step, self.lost_epsilon, self.update = step, None, None

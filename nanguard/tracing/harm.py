@@ -12,6 +12,7 @@ from ..report import Level, NonFiniteError, Report
 from ..report.finding import Finding
 from .blame import Blame, Trail
 from .context import Context
+from .histories import Histories
 from .operands import Kinds, Operand
 from .ops import Op
 from .output import Output
@@ -46,10 +47,11 @@ class Harms:
         context: Context,
         blame: Blame,
         output: Output,
+        histories: Histories,
         read: Callable[[Any, str], Reading | None],
     ) -> None:
         self._context, self._blame, self._output, self._read = context, blame, output, read
-        self._thread = threading.get_ident()
+        self._histories, self._thread = histories, threading.get_ident()
         self.first: Harm | None = None
         self.held: Harm | None = None
         """A bad loss or clipping norm, until a step is taken or given up."""
@@ -95,6 +97,9 @@ class Harms:
         if self._context.options.level is Level.RAISE and threading.get_ident() == self._thread:
             raise (self.first or harm).error()
 
-    def note(self, harm: Harm) -> None:
+    def note(self, harm: Harm) -> Harm:
+        """Gives it back with its real cause, if that lies in the run."""
+        harm = harm._replace(finding=self._histories.reframed(harm.finding))
         self.first = self.first or harm
         self._output.finding(harm.finding, printed=self._context.options.level is not Level.RAISE)
+        return harm

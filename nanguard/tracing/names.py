@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..base import stack
@@ -51,6 +51,14 @@ class Names:
         """In any module that has run."""
         roots = [*self._roots_at(Site("")), *self.roots]
         return _tensor_name(lambda each: each is parameter, iter(roots))
+
+    def of_layers(self, parameters: Sequence[Any]) -> list[str]:
+        """For each parameter, the module that holds it."""
+        names: dict[int, str] = {}
+        for root in (*self._roots_at(Site("")), *self.roots):
+            for name, tensor in _named_tensors(root):
+                names.setdefault(id(tensor), name.rpartition(".")[0] or name)
+        return [names.get(id(each), f"parameter {n}") for n, each in enumerate(parameters)]
 
     def of_argument(self, stats: Stats) -> str | None:
         names = [name for name, each in self.arguments.items() if each == stats]
@@ -122,10 +130,13 @@ def _none() -> Iterator[tuple[str, Any]]:
     return iter(())
 
 
+def _named_tensors(root: Any) -> Iterator[tuple[str, Any]]:
+    adapter = adapters.of_model(root)
+    return adapter.named_tensors(root) if adapter else iter(root.named_parameters())
+
+
 def _tensor_name(is_it: Callable[[Any], bool], roots: Iterator[Any]) -> str | None:
     for root in roots:
-        adapter = adapters.of_model(root)
-        named = adapter.named_tensors(root) if adapter else root.named_parameters()
-        if name := next((name for name, tensor in named if is_it(tensor)), None):
+        if name := next((name for name, tensor in _named_tensors(root) if is_it(tensor)), None):
             return str(name)
     return None

@@ -25,10 +25,11 @@ _MOST_REMEMBERED = 10_000
 
 
 class Output:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, *, prints_warnings: bool) -> None:
         self._context, self._options, self._rank = context, context.options, frameworks.rank()
         options, rank = self._options, self._rank
         self._said: set[Hashable] = set()
+        self._prints_warnings = prints_warnings
         self._file = None
         if options.log is not None:
             self._file = LogFile(options.log, rank, is_json=not options.paddle_format)
@@ -61,15 +62,21 @@ class Output:
                 log([Line(text)], logging.WARNING if too_large else logging.INFO)
 
     def finding(self, finding: Finding, *, printed: bool) -> None:
-        """A culprit that strikes again is not reported again."""
-        if not self._is_new(
-            (finding.op, finding.phase, finding.module, finding.file, finding.line)
-        ):
+        """A culprit that strikes again is not reported again, nor is each symptom of a run."""
+        place = finding.op, finding.phase, finding.module, finding.file, finding.line
+        if not self._is_new(place if finding.since is None else finding.since):
             return
         if self._file and not self._options.paddle_format:
             self._file.record("finding", finding=findings.to_data(finding))
         if printed and not self._options.is_silent:
             log(findings.describe(finding))
+
+    def warning(self, finding: Finding) -> None:
+        if self._file and not self._options.paddle_format:
+            self._file.record("finding", finding=findings.to_data(finding))
+        if self._prints_warnings:
+            outcome = Line("Every value is still finite, and the run goes on.")
+            log([*findings.describe(finding), outcome])
 
     def _as_paddle_does(self, op: Op, output: Operand) -> None:
         stats, level = output.stats, self._options.level

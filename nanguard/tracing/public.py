@@ -42,7 +42,8 @@ class Trace:
         self._tell = tell
         self._session: Session | None = None
         self._context: contextlib.AbstractContextManager[None] | None = None
-        self._yields_to_replay = True
+        self._is_explaining = False
+        """Then the program goes on with the result, which may be a warning."""
 
     @property
     def finding(self) -> Finding | None:
@@ -71,7 +72,7 @@ class Trace:
         if self._context is not None:
             raise RuntimeError("this trace is running already")
         # A guard's replay must see the block's ops itself, and say nothing a second time.
-        is_replayed = self._yields_to_replay and listeners.is_replaying()
+        is_replayed = not self._is_explaining and listeners.is_replaying()
         context = contextlib.nullcontext() if is_replayed else self._running()
         context.__enter__()
         self._context = context
@@ -98,8 +99,9 @@ class Trace:
         from .harm import Harm
         from .session import Session
 
-        session = self._session = Session(self._model, self._options)
         raises = self._options.level is Level.RAISE
+        prints = not (raises and self._is_explaining)
+        session = self._session = Session(self._model, self._options, prints_warnings=prints)
         with Undo() as undo:
             session.start(undo)
             try:
@@ -115,7 +117,7 @@ class Trace:
             except Exception as error:
                 with session.context.containing("the program's exception"):
                     if (harm := session.crashes.harm_behind(error)) is not None:
-                        session.harms.note(harm)
+                        harm = session.harms.note(harm)
                         if raises:
                             raise harm.error() from error
                 raise
@@ -147,6 +149,7 @@ def explain(fn: Callable[..., Any], *args: Any, **options: Any) -> Finding | Non
     """Run ``fn(*args)`` under ``trace(**options)``, and return the culprit, or ``None``.
 
     A bad value in what ``fn`` returns counts as harm. An unrelated exception passes through.
+    A training loop that blows up has a finding even if every value stays finite.
     """
     from .names import is_model
 
@@ -155,7 +158,7 @@ def explain(fn: Callable[..., Any], *args: Any, **options: Any) -> Finding | Non
     owners = (options.pop("model", None), fn, getattr(fn, "__self__", None), *args)
     model = owners[0] if owners[0] is not None else next(filter(is_model, owners), None)
     running = Trace(model, options)
-    running._yields_to_replay = False  # The program goes on with the result.
+    running._is_explaining = True
     try:
         with running:
             result = stack.run_closure(functools.partial(fn, *args))
@@ -165,7 +168,7 @@ def explain(fn: Callable[..., Any], *args: Any, **options: Any) -> Finding | Non
         session = running._session
         if session is None or not session.crashes.accounts_for(error):
             raise
-    return running.finding
+    return running.finding or (running._session.histories.warning if running._session else None)
 
 
 def _returned(name: str) -> str:

@@ -19,6 +19,7 @@ from .blame import Blame
 from .context import Context
 from .crashes import Crashes
 from .harm import Harms, Reading
+from .histories import Histories
 from .options import Options
 from .output import Output
 from .recorder import Recorder
@@ -26,14 +27,18 @@ from .training import TrainingWatcher
 
 
 class Session:
-    def __init__(self, model: Any, options: Options) -> None:
+    def __init__(self, model: Any, options: Options, *, prints_warnings: bool = True) -> None:
         self.context = context = Context(model, options)
         self.tracers: dict[str, tracer.Tracer] = {}
-        self._blame, self._output = blame, output = Blame(context), Output(context)
-        self.harms = Harms(context, blame, output, self._read)
+        self._blame = blame = Blame(context)
+        self._output = output = Output(context, prints_warnings=prints_warnings)
+        self.histories = histories = Histories(context, output)
+        self.harms = Harms(context, blame, output, histories, self._read)
         self.crashes = Crashes(context, self.harms)
         self.recorder = Recorder(context, blame, self.harms, self.crashes, output)
-        self._training = TrainingWatcher(context, self.harms, self.recorder, self.tracers)
+        self._training = TrainingWatcher(
+            context, self.harms, histories, self.recorder, self.tracers
+        )
         self._undos: dict[int, Undo] = {}
         """For each thread that is being traced."""
 

@@ -14,6 +14,7 @@ from ..training.adapter import gradient_of
 from ..training.values import is_bad
 from .context import Context
 from .harm import Harm, Harms
+from .histories import Histories
 from .names import Update
 from .operands import any_bad
 from .recorder import Recorder
@@ -45,10 +46,15 @@ class TrainingWatcher(Listener):
     """Nothing is judged at ``backward()``, since a scaler or the program may yet skip the step."""
 
     def __init__(
-        self, context: Context, harms: Harms, recorder: Recorder, tracers: Mapping[str, Tracer]
+        self,
+        context: Context,
+        harms: Harms,
+        histories: Histories,
+        recorder: Recorder,
+        tracers: Mapping[str, Tracer],
     ) -> None:
         self._context, self._harms, self._recorder = context, harms, recorder
-        self._tracers = tracers
+        self._histories, self._tracers = histories, tracers
         self._loss_stands = self._gradients_were_bad = False
         self._harm_before_backward: Harm | None = None
         self._skipped_losses: list[Harm] = []
@@ -56,8 +62,17 @@ class TrainingWatcher(Listener):
         self._leaves: list[Callable[[], Any]] = []
         self._counts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
+    @_heard("the scaling of the loss")
+    def scaled(self, scaler: Any, loss: Any) -> None:
+        self._histories.scaled(scaler, loss)
+
+    @_heard("clipping")
+    def clipped(self, factor: Any) -> None:
+        self._histories.clipped(factor)
+
     @_heard("backward")
     def before_backward(self, losses: Sequence[Any]) -> None:
+        self._histories.before_backward(losses)
         context, harms = self._context, self._harms
         # Where the gradients were bad too, they will tell whether that pass was thrown away.
         earlier = harms.held if self._loss_stands and not self._gradients_were_bad else None
@@ -80,20 +95,22 @@ class TrainingWatcher(Listener):
 
     def cleared(self, owner: Any) -> None:
         self._harms.held, self._loss_stands = None, False
+        self._histories.cleared()
 
     @_heard("the optimizer's step")
     def before_update(self, optimizer: Any) -> None:
         held, what = self._harms.held, "reached {} at the optimizer's step"
         self.cleared(optimizer)
         self._context.update = Update(optimizer, self._context.names)
-        self._harms.report(
-            held or self._first(self._gradients(optimizer, optimizer), what, any_inf=True)
-        )
+        are_finite = self._histories.before_update(optimizer, self._step_of(optimizer))
+        gradients = () if are_finite else self._gradients(optimizer, optimizer)
+        self._harms.report(held or self._first(gradients, what, any_inf=True))
 
     @_heard("the optimizer's step", when_off=True)
     def after_update(self, optimizer: Any) -> None:
         self._skipped_losses = []
         try:
+            self._histories.after_update(optimizer)
             if self._context.is_on and (self._recorder.has_marks() or self._context.gaps.events):
                 what = "reached {} in the optimizer's step"
                 self._harms.report(self._first(self._written(optimizer), what))
@@ -116,7 +133,7 @@ class TrainingWatcher(Listener):
             self._harms.of_tensor(tensor, name, f"failed the check of {name}", any_inf=True)
             for name, tensor in tensors.items()
         )
-        return next((harm.finding for harm in harms if harm), None)
+        return next((self._histories.reframed(harm.finding) for harm in harms if harm), None)
 
     def finish(self) -> None:
         alive = [leaf for reference in self._leaves if (leaf := reference()) is not None]
@@ -138,6 +155,7 @@ class TrainingWatcher(Listener):
         loss = self._harms.held if self._loss_stands else None
         self._skipped_losses = [*self._skipped_losses, loss][-_TOO_MANY_SKIPS:] if loss else []
         self.cleared(owner)
+        self._histories.skipped()
         try:
             if is_hopeless:
                 what = "keeps reaching {}, however far the loss scale falls"
@@ -173,12 +191,13 @@ class TrainingWatcher(Listener):
                 name = self._context.names.of_parameter(parameter) or f"parameter {key}"
                 yield f"{slot} of {name}" if slot else name, tensor
 
-    def _count(self, optimizer: Any) -> None:
+    def _step_of(self, optimizer: Any) -> int:
         """With several optimizers, a step is one turn of each."""
-        step = self._context.step
-        joins_this_turn = bool(self._counts) and optimizer not in self._counts
-        self._counts[optimizer] = count = self._counts.get(optimizer, step - joins_this_turn) + 1
-        self._context.set_step(max(count, step))
+        return self._counts.get(optimizer, self._context.step - bool(self._counts))
+
+    def _count(self, optimizer: Any) -> None:
+        self._counts[optimizer] = count = self._step_of(optimizer) + 1
+        self._context.set_step(max(count, self._context.step))
 
     def _first(self, tensors: Named, what: str, *, any_inf: bool = False) -> Harm | None:
         harms = (

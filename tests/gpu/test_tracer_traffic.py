@@ -146,14 +146,14 @@ def ops_and_reads(sim, step, **options):
 def test_a_step_on_300_tensors_waits_once_for_each_op(device, sim, kind):
     optimizer, _ = adam(device, 300, **{kind: True})
     ops, reads = ops_and_reads(sim, optimizer.step)
-    assert 0 < reads <= ops + 1 < 12  # And once for the gradients, before it.
+    assert 0 < reads <= ops + 2 < 13  # And once for the gradients, and once for the weights.
 
 
 @pytest.mark.parametrize("kind", ["foreach", "fused"])
 def test_large_tensors_are_measured_together_before_they_are_overwritten(device, sim, kind):
     optimizer, _ = adam(device, 30, 70_000, **{kind: True})
     ops, reads = ops_and_reads(sim, optimizer.step)
-    assert 0 < reads <= 2 * ops + 1 < 24
+    assert 0 < reads <= 2 * ops + 2 < 25
 
 
 def test_a_trace_adds_no_wait_to_item(device, sim):
@@ -167,7 +167,7 @@ def test_a_trace_adds_no_wait_to_item(device, sim):
 def test_a_log_takes_no_more_waits(device, sim, tmp_path):
     optimizer, _ = adam(device, 40, foreach=True)
     ops, reads = ops_and_reads(sim, optimizer.step, log=tmp_path / "log.jsonl")
-    assert 0 < reads <= ops + 1
+    assert 0 < reads <= ops + 2
 
 
 @pytest.mark.parametrize("kind", ["foreach", "fused"])
