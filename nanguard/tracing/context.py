@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -23,31 +24,29 @@ class Context:
         self.wants_every_op = bool(options.log) or options.level >= Level.OVERFLOW
         self.step = 0
         self.is_open, self.was_on = True, False
-        self._is_on = options.covers_step(0)
-        self._unseen: list[int] = []
-        """The threads that are running ops of our own."""
+        self._switch = type("Switch", (threading.local,), {"is_on": options.covers_step(0)})()
+        """Its class has the value that all threads share, and a thread may set its own."""
         self.lost_epsilon: float | None = None
         """One that this step used, and that float16 rounds to zero."""
         self.update: Update | None = None
         """The optimizer's step that is under way."""
         self.bad_outputs = self.bad_before_backward = 0
 
-    @property
-    def is_on(self) -> bool:
-        """Tracers pass ops straight through unless this is true."""
-        return self._is_on and not (self._unseen and threading.get_ident() in self._unseen)
+    def _turn(self, is_on: bool) -> None:
+        type(self._switch).is_on = is_on
 
-    @is_on.setter
-    def is_on(self, value: bool) -> None:
-        self._is_on = value
+    # Hooks read it outside any `try`, so no Python code may run to give it.
+    is_on = property(operator.attrgetter("_switch.is_on"), _turn)
+    """Tracers pass ops straight through unless this is true."""
 
     @contextlib.contextmanager
     def unseen(self) -> Iterator[None]:
-        self._unseen.append(thread := threading.get_ident())
+        """For ops of our own. Other threads are still traced."""
+        self._switch.is_on = False
         try:
             yield
         finally:
-            self._unseen.remove(thread)
+            vars(self._switch).clear()
 
     def set_step(self, step: int) -> None:
         self.step, self.lost_epsilon, self.update = step, None, None

@@ -76,7 +76,7 @@ class Paddle(Run):
 
 def finite(cls=Torch):
     """It ends when the gradients have grown, and before they overflow."""
-    return cls(jump=300, steps=JUMP + 2)
+    return cls(jump=100, steps=JUMP + 3)
 
 
 def told_by_guard(run):
