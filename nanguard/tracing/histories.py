@@ -12,7 +12,6 @@ from typing import Any
 
 from ..base import failures, listeners
 from ..base.errors import UnreadableError
-from ..base.ranks import Ranks
 from ..report.finding import Finding
 from ..tensors import nest
 from ..training import adapter as adapters
@@ -25,8 +24,6 @@ from .output import Output
 
 _RECENT = 10
 """Steps. An optimizer that has rested for longer belongs to an earlier run of the program."""
-_ALONE = Ranks(None, alone=True)
-"""The other ranks may not be traced, and would never join a collective."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -151,11 +148,12 @@ class Histories:
 def _gauge(
     adapter: adapters.TrainingAdapter, numbers: Sequence[Number], tensors: list[Any]
 ) -> Sizes:
-    """With one wait. ``None`` among the tensors has the size 0."""
+    """With one wait for each list, and no collective: the other ranks may not be traced."""
+    far = [each for each in numbers if isinstance(each, adapter.tensor)]
+    if far and adapter.flags:
+        read = iter(adapter.flags.fetch(far)())
+        numbers = [next(read) if isinstance(each, adapter.tensor) else each for each in numbers]
     given = [each for each in tensors if each is not None]
-    if given and (flags := adapter.flags) and not adapter.is_on_host(given[0]):
-        vector = flags.gauge(False, numbers, tensors, given[0], _ALONE)
-        return Sizes.of(flags.fetch([vector])(), len(numbers))
     own = iter(values.peaks(given) if given else ())
     peaks = [0.0 if each is None else next(own) for each in tensors]
     return Sizes(math.inf in peaks, list(map(float, numbers)), peaks)

@@ -156,6 +156,24 @@ def test_large_tensors_are_measured_together_before_they_are_overwritten(device,
     assert 0 < reads <= 2 * ops + 2 < 25
 
 
+def test_a_run_that_diverges_gets_the_cpus_history(device):
+    def program(device):
+        weight = nn.Parameter(torch.ones(4, device=device))
+        optimizer = torch.optim.SGD([weight], 0.01)
+        for step in range(40):
+            optimizer.param_groups[0]["lr"] = 0.01 if step < 12 else 100
+            optimizer.zero_grad()
+            for half in weight.chunk(2):
+                half.square().sum().backward()
+            nn.utils.clip_grad_norm_([weight], 1e6)
+            optimizer.step()
+
+    expected, finding = ng.explain(program, "cpu"), ng.explain(program, device)
+    assert (finding.code, finding.since) == ("diverged", 12)
+    for point, other in zip(finding.history, expected.history, strict=True):
+        assert (point.loss, point.gradient) == pytest.approx((other.loss, other.gradient), 1e-4)
+
+
 def test_a_trace_adds_no_wait_to_item(device, sim):
     x = torch.ones(1, device=device)
     ng.explain(x.exp)

@@ -1,6 +1,7 @@
 """A trace tells a run that has blown up from the fault of one op, as a guard does."""
 
 import contextlib
+import sys
 
 import numpy as np
 import paddle
@@ -9,8 +10,10 @@ import torch
 from torch import nn
 
 import nanguard as ng
+from nanguard import cli
+from nanguard.training import adapter
 from nanguard.training.history import History
-from support import run_cli
+from support import enabled_paddle_scaler
 
 JUMP = 12
 WARNING = "Every value is still finite"
@@ -210,13 +213,13 @@ def test_the_history_has_the_true_sizes(update, fused, monkeypatch):
     assert added == pytest.approx(true, rel=1e-4)
 
 
-def test_paddles_scaler_leaves_the_history_as_it_is():
+def test_paddles_scaler_leaves_the_history_as_it_is(monkeypatch):
     def step(x, y):
         run.optimizer.clear_grad()
         scaled(run, x, y)
 
     run = finite(Paddle)
-    run.step, run.scaler = step, paddle.amp.GradScaler(init_loss_scaling=1024.0)
+    run.step, run.scaler = step, enabled_paddle_scaler(monkeypatch, init_loss_scaling=1024.0)
     assert ng.explain(run.play).history == ng.explain(finite(Paddle).play).history
 
 
@@ -226,6 +229,15 @@ def test_a_failure_in_the_history_leaves_the_ops_finding(method, monkeypatch):
     with pytest.warns(RuntimeWarning, match="cannot tell whether this run diverges") as heard:
         finding = ng.explain(Torch(jump=100).play)
     assert (finding.code, len(heard)) == ("overflow", 1)
+
+
+def test_the_historys_own_ops_are_not_in_the_log(tmp_path, monkeypatch):
+    def number(_, loss):
+        return loss.detach().cos().acos().item()
+
+    monkeypatch.setattr(type(adapter.named("torch")), "number", number)
+    ng.explain(Torch(steps=1).play, log=(log := tmp_path / "log.jsonl"))
+    assert ('"mean"' in log.read_text(), "acos" in log.read_text()) == (True, False)
 
 
 SCRIPT = """
@@ -241,9 +253,13 @@ for step in range(int(sys.argv[1])):
 
 
 @pytest.mark.parametrize(("steps", "status"), [(16, 0), (40, 1)])
-def test_the_command_fails_only_for_a_bad_value(steps, status, tmp_path):
+def test_the_command_fails_only_for_a_bad_value(
+    steps, status, tmp_path, monkeypatch, capsys, caplog
+):
     (script := tmp_path / "train.py").write_text(SCRIPT)
-    result = run_cli("run", script, steps)
-    printed = result.stdout + result.stderr
-    assert (result.returncode, printed.count(WARNING)) == (status, 1)
+    for name in "argv", "path":
+        monkeypatch.setattr(sys, name, [*getattr(sys, name)])
+    assert cli.main(["run", str(script), str(steps)]) == status
+    printed = "".join([*capsys.readouterr(), caplog.text])
+    assert printed.count(WARNING) == 1
     assert printed.count("The run diverged, from step 12") == 1 + status
