@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import operator
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,13 +24,29 @@ class Context:
         self.wants_every_op = bool(options.log) or options.level >= Level.OVERFLOW
         self.step = 0
         self.is_open, self.was_on = True, False
-        self.is_on = options.covers_step(0)
-        """Tracers pass ops straight through unless this is true."""
+        self._switch = type("Switch", (threading.local,), {"is_on": options.covers_step(0)})()
+        """Its class has the value that all threads share, and a thread may set its own."""
         self.lost_epsilon: float | None = None
         """One that this step used, and that float16 rounds to zero."""
         self.update: Update | None = None
         """The optimizer's step that is under way."""
         self.bad_outputs = self.bad_before_backward = 0
+
+    def _turn(self, is_on: bool) -> None:
+        type(self._switch).is_on = is_on
+
+    # Hooks read it outside any `try`, so no Python code may run to give it.
+    is_on = property(operator.attrgetter("_switch.is_on"), _turn)
+    """Tracers pass ops straight through unless this is true."""
+
+    @contextlib.contextmanager
+    def unseen(self) -> Iterator[None]:
+        """For ops of our own. Other threads are still traced."""
+        self._switch.is_on = False
+        try:
+            yield
+        finally:
+            vars(self._switch).clear()
 
     def set_step(self, step: int) -> None:
         self.step, self.lost_epsilon, self.update = step, None, None

@@ -146,14 +146,32 @@ def ops_and_reads(sim, step, **options):
 def test_a_step_on_300_tensors_waits_once_for_each_op(device, sim, kind):
     optimizer, _ = adam(device, 300, **{kind: True})
     ops, reads = ops_and_reads(sim, optimizer.step)
-    assert 0 < reads <= ops + 1 < 12  # And once for the gradients, before it.
+    assert 0 < reads <= ops + 2 < 13  # And once for the gradients, and once for the weights.
 
 
 @pytest.mark.parametrize("kind", ["foreach", "fused"])
 def test_large_tensors_are_measured_together_before_they_are_overwritten(device, sim, kind):
     optimizer, _ = adam(device, 30, 70_000, **{kind: True})
     ops, reads = ops_and_reads(sim, optimizer.step)
-    assert 0 < reads <= 2 * ops + 1 < 24
+    assert 0 < reads <= 2 * ops + 2 < 25
+
+
+def test_a_run_that_diverges_gets_the_cpus_history(device):
+    def program(device):
+        weight = nn.Parameter(torch.ones(4, device=device))
+        optimizer = torch.optim.SGD([weight], 0.01)
+        for step in range(40):
+            optimizer.param_groups[0]["lr"] = 0.01 if step < 12 else 100
+            optimizer.zero_grad()
+            for half in weight.chunk(2):
+                half.square().sum().backward()
+            nn.utils.clip_grad_norm_([weight], 1e6)
+            optimizer.step()
+
+    expected, finding = ng.explain(program, "cpu"), ng.explain(program, device)
+    assert (finding.code, finding.since) == ("diverged", 12)
+    for point, other in zip(finding.history, expected.history, strict=True):
+        assert (point.loss, point.gradient) == pytest.approx((other.loss, other.gradient), 1e-4)
 
 
 def test_a_trace_adds_no_wait_to_item(device, sim):
@@ -167,7 +185,7 @@ def test_a_trace_adds_no_wait_to_item(device, sim):
 def test_a_log_takes_no_more_waits(device, sim, tmp_path):
     optimizer, _ = adam(device, 40, foreach=True)
     ops, reads = ops_and_reads(sim, optimizer.step, log=tmp_path / "log.jsonl")
-    assert 0 < reads <= ops + 1
+    assert 0 < reads <= ops + 2
 
 
 @pytest.mark.parametrize("kind", ["foreach", "fused"])
