@@ -10,13 +10,14 @@ import linecache
 import os
 import sys
 import sysconfig
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from . import framework_table
+from . import forks, framework_table
 
 _DEMO = os.path.join(os.path.dirname(os.path.dirname(__file__)), "cli", "demo.py")
 _LAUNCHERS = os.path.join(sysconfig.get_path("scripts"), "")
@@ -63,11 +64,19 @@ def _names(line: Line, _text: str, in_call_of: str) -> tuple[str, ...]:
     return tuple(filter(None, map(_name_of, nodes)))
 
 
+def parsed(source: str) -> ast.Module:
+    """One at a time: Python 3.11 counts the depth of all threads' trees in one place."""
+    with forks.held_off(), _parsing, warnings.catch_warnings(action="ignore"):
+        return ast.parse(source)
+
+
+_parsing = threading.RLock()
+
+
 @functools.lru_cache(maxsize=8)
 def _nodes_by_line(source: str) -> dict[int, list[ast.AST]]:
     try:
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(source)
+        tree = parsed(source)
     except (SyntaxError, ValueError, RecursionError):
         return {}
     nodes: dict[int, list[ast.AST]] = {}

@@ -259,7 +259,7 @@ def test_a_crash_in_the_first_step_with_a_closure_is_explained():
     model, optimizer = start()
 
     def closure():
-        torch.distributions.Normal(model(batch(), shift=-100.0), 1.0)
+        torch.distributions.Normal(model(batch(), shift=-100.0), 1.0, validate_args=True)
 
     with pytest.raises(ValueError, match="NaN from log"):
         ng.Guard(model, optimizer)(lambda: optimizer.step(closure))()

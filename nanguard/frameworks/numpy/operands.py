@@ -75,7 +75,7 @@ def running_node(frame: FrameType) -> ast.expr | None:
 
 @functools.lru_cache(maxsize=16)
 def tree_of(file: str) -> ast.Module:
-    return ast.parse("".join(linecache.getlines(file)))
+    return stack.parsed("".join(linecache.getlines(file)))
 
 
 @functools.lru_cache(maxsize=16)
