@@ -31,9 +31,20 @@ _BASES: Any = [importlib.import_module(name).Callback for name in _PACKAGES]
 class NanGuardCallback(TrainerGuard, *_BASES):  # type: ignore[misc]
     """Guards each training batch as ``nanguard.Guard`` does, and takes its options."""
 
+    _loaded: Mapping[str, Any] | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """Any cap on the learning rate, which Lightning keeps in its checkpoints."""
+        return self._state.watch.caps_as_data() if self._state else dict(self._loaded or {})
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._loaded = state_dict
+
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         state = self._start(pl_module, trainer.optimizers, scaler, [pl_module])
+        loaded, self._loaded = self._loaded, None
+        state.watch.load_caps(*state.watch.caps_in(loaded or {}))
         names = inspect.signature(pl_module.training_step).parameters
         takes_any = any(each.kind is each.VAR_POSITIONAL for each in names.values())
         self._arguments = 0 if "dataloader_iter" in names else min(len(names) + takes_any, 2)

@@ -25,7 +25,7 @@ class Kept:
     step: int = -1
     """That of the first call after it, or -1 while it holds nothing."""
     updates: int = 0
-    restore: Callable[[], Any] = lambda: None
+    restore: Callable[[], Any] = dict
     extra: Any = None
 
 

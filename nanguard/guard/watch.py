@@ -58,7 +58,7 @@ class Watch:
         self.due: Kept | None = None
         """The run goes back to this when the call ends."""
         self._snapshots = Snapshots(train) if settings.rollbacks else None
-        self._updates, self._last_target = 0, (-1, 0)
+        self._updates, self._last_target = 0, (0, -_ON_TRIAL)
         self._journal = Journal(reporter, settings.log_every)
 
     def __getstate__(self) -> dict[str, Any]:

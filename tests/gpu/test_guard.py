@@ -8,6 +8,7 @@ import torch
 import nanguard as ng
 from nanguard.torch import GradScaler
 from support import NAN
+from support.runs.parts import mlp, regression
 from support.training import Net, assert_same, batch, line_of, plain_step, state
 
 OPTIMIZERS = {"loop": {"foreach": False}, "foreach": {"foreach": True}, "fused": {"fused": True}}
@@ -143,3 +144,31 @@ def test_an_overflow_is_left_to_the_scaler_and_a_bad_loss_is_not(device, kind):
     assert caught.value.finding.line == line_of(Net.forward, "the log")
     assert_same(state(*parts[:2]), state(*twin[:2]))
     assert parts[2].get_scale() == twin[2].get_scale()
+
+
+@pytest.mark.parametrize("sync", [True, False])
+def test_a_run_that_diverges_is_named_and_taken_back(device, sync):
+    model = mlp().to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01, fused=True)
+    guard, scaler = ng.Guard(model, optimizer, rollbacks=1, sync=sync), GradScaler(device)
+
+    @guard
+    def step(x, y):
+        optimizer.zero_grad()
+        scaler.scale(loss := (model(x) - y).square().mean()).backward()
+        scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        scaler.step(optimizer)
+        scaler.update()
+        return loss.item()
+
+    losses = []
+    for number in range(45):
+        optimizer.param_groups[0]["lr"] = 0.01 if number < 35 else 10.0
+        losses.append(step(*(each.to(device) for each in regression(number))))
+    (warning,) = guard.warnings
+    before, *_, last = warning.finding.history
+    assert (warning.finding.since, "Went back to step 2" in warning.outcome) == (35, True)
+    assert (before.loss, last.loss) == pytest.approx((losses[34], losses[last.step]))
+    assert last.gradient > 100
+    assert losses[-1] < losses[0]

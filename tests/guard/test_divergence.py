@@ -121,11 +121,9 @@ def test_a_rollback_restores_everything_and_no_schedule_undoes_its_cap(narrow, s
             states.append(loop.state())
             loop.step(len(states) - 1, *regression(0))
     assert "3 snapshots for rollbacks need" in caplog.text
-    assert (
-        "Went back to step 50, and capped the learning rate at 0.01 (rollback 1 of 2)"
-        in caplog.text
-    )
-    assert_same(loop.state(), states[50])
+    to = 50 if sync else 51  # Its count of updates is a step behind.
+    assert f"to step {to}, and capped the learning rate at 0.01 (rollback 1 of 2)" in caplog.text
+    assert_same(loop.state(), states[to])
     for number in range(70, 80):
         loop.step(number, *regression(0))
     assert loop.rates[-10:] == [0.01] * 10
@@ -243,11 +241,11 @@ def test_the_history_has_true_sizes_under_a_scaler_accumulation_and_clipping(
         step(*regression(number), number % 2 == 1)
     records = map(json.loads, (tmp_path / "log").read_text().splitlines())
     history = [each for each in records if each["type"] == "history"]
-    logged = {key: [x for each in history for x in each[key]] for key in ("losses", "gradients")}
-    assert logged["losses"] == pytest.approx(
+    logged = {key: [x for each in history for x in each[key]] for key in ("loss", "gradient")}
+    assert logged["loss"] == pytest.approx(
         list(map(sum, zip(losses[::2], losses[1::2], strict=True))), 1e-3
     )
-    assert logged["gradients"] == pytest.approx(sizes, 1e-3)
+    assert logged["gradient"] == pytest.approx(sizes, 1e-3)
 
 
 def test_a_lack_of_memory_is_an_error_at_the_start(monkeypatch):

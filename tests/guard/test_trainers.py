@@ -1,5 +1,6 @@
 import copy
 import logging
+import math
 
 import lightning
 import pytest
@@ -12,6 +13,7 @@ import nanguard as ng
 import nanguard.lightning
 import nanguard.transformers
 from support import NAN
+from support.runs.parts import mlp, regression
 from support.training import Net, assert_same, batch, is_finite, line_of, start, state
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:::torch")
@@ -262,3 +264,58 @@ def test_transformers_without_sync_ends_as_it_does_with(tmp_path, accumulated):
         return found, state(model, trainer.optimizer)
 
     assert_same(run(sync=False), run(sync=True))
+
+
+def jump_at(step):
+    return lambda optimizer: torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda number: 1 if number < step else 1000
+    )
+
+
+def test_lightning_rolls_back_and_its_checkpoint_keeps_the_cap(tmp_path):
+    class Regression(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = mlp()
+
+        def training_step(self, batch):
+            return (self.net(batch[0]) - batch[1]).square().mean()
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.AdamW(self.parameters(), 0.01)
+            return [optimizer], [{"scheduler": jump_at(30)(optimizer), "interval": "step"}]
+
+    def run(epochs, **resume):
+        guard, module = ng.lightning.NanGuardCallback(rollbacks=1), Regression()
+        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        trainer = lightning.Trainer(
+            max_epochs=epochs, callbacks=guard, gradient_clip_val=1, **quiet
+        )
+        trainer.fit(module, DataLoader(list(map(regression, range(80))), None), **resume)
+        trainer.save_checkpoint(tmp_path / "last.ckpt")
+        assert module.training_step(regression(-1)) < 1
+        return [(each.finding.code, each.finding.since) for each in guard.warnings]
+
+    assert run(1) == [("diverged", 30)]
+    assert run(2, ckpt_path=tmp_path / "last.ckpt") == []
+
+
+def test_transformers_rolls_back(tmp_path):
+    guard, model = ng.transformers.NanGuardCallback(rollbacks=1), tiny()
+    optimizer = torch.optim.AdamW(model.parameters(), 0.003)
+    options = {"use_cpu": True, "save_strategy": "no", "report_to": [], "disable_tqdm": True}
+    trainer = transformers.Trainer(
+        model,
+        transformers.TrainingArguments(tmp_path, max_steps=60, **options),
+        train_dataset=texts(None),
+        callbacks=[guard],
+        optimizers=(optimizer, jump_at(30)(optimizer)),
+    )
+    trainer.train()
+    (warning,) = guard.warnings
+    assert (warning.finding.since, "capped the learning rate at 0.003" in warning.outcome) == (
+        30,
+        True,
+    )
+    tokens = texts(None)[0]["input_ids"][None]
+    assert model.eval()(tokens, labels=tokens).loss < math.log(50)

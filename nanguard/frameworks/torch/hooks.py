@@ -10,6 +10,7 @@ import torch
 from torch.optim import optimizer as optimizers
 
 from ...base import listeners, stack
+from ...base.failures import optional
 from ...base.patching import Undo
 from ...training import events
 from . import compat, sizes
@@ -35,7 +36,8 @@ def clip(
             ratio = sizes.local(total_norm).float() / float(max_norm)
             return max(ratio.item(), 1.0) if ratio.is_cpu else ratio.clamp(min=1.0)
 
-    events.clipped(factor)
+    with optional("the history has the sizes of these gradients after clipping"):
+        events.clipped(factor)
     return original(parameters, max_norm, total_norm, *args, **kwargs)
 
 

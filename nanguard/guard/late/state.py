@@ -47,7 +47,8 @@ class LateState(GuardState):
         if not (steps := self._unsettled.copy()) or listeners.is_replaying():
             return []
         failed = [step for step in steps if step.has_failed()]
-        is_alone = bool(failed) and self.reporter.ranks.are_several()
+        # Ranks must take their snapshots, and go back to them, in the same calls.
+        is_alone = bool(failed or self._settings.rollbacks) and self.reporter.ranks.are_several()
         if any(map(PastStep.is_another_threads, steps)) or (is_alone and not explains):
             return [step.preview(None) for step in failed]
         with Running() as own:

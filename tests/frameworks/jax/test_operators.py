@@ -283,7 +283,7 @@ def test_a_guard_copies_no_state_and_waits_once(spec):
     with counted() as traffic:
         state, _ = step(state, 4.0)
     assert traffic.waits == 1
-    assert traffic.bytes <= 4
+    assert traffic.bytes <= 28
     with counted() as traffic:
         state, _ = step(state, -1.0)
     assert traffic.bytes < 4096

@@ -151,7 +151,7 @@ def curriculum_whose_loss_rises():
 
 @rough
 def value_targets_grow():
-    """TD learning: the bootstrapped values climb from 0 to 20, and the loss jumps at each copy to the target net."""
+    """TD learning: the values climb from 0 to 20, and the loss jumps at each new target net."""
     online, target = mlp(), mlp().requires_grad_(False)
     optimizer = torch.optim.Adam(online.parameters(), 1e-2)
 
@@ -243,7 +243,7 @@ def likelihood_crosses_zero_on_a_cyclic_rate():
 
 @rough
 def summed_loss_near_zero_on_uneven_batches():
-    """Batches hold 1 to 256 tokens, and a rare token first met late lifts the loss from almost nothing."""
+    """Batches hold 1 to 256 tokens, and a rare one lifts the loss from almost nothing."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.Embedding(40, 16), nn.Linear(16, 5))
     frequency = torch.arange(1.0, 41.0) ** -2.5

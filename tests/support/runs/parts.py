@@ -20,7 +20,7 @@ class Run(NamedTuple):
 
 
 def diverging(code: str, onset: range) -> Callable:
-    """`code` is the finding's, and `onset` holds the step at which it should say that the trouble began."""
+    """``code`` is the finding's, and ``onset`` holds its ``since``."""
     return lambda build: DIVERGING.setdefault(build, (code, onset)) and build
 
 
