@@ -146,10 +146,10 @@ def test_a_guarded_run_goes_on_and_its_plot_tells_of_the_loss():
         step()
     """
     run_python(PRELUDE + code)
-    assert kinds() == ["start", "layers", ("lost", 2), "layers"]
+    assert kinds() == ["start", "history", "layers", ("lost", 4), "history", "layers"]
     result = run_cli("plot", "log", "-o", "out.svg")
-    assert (result.returncode, "at least 2 records were lost" in result.stderr) == (0, True)
-    assert "at least 2 records were lost" in Path("out.svg").read_text()
+    assert (result.returncode, "at least 4 records were lost" in result.stderr) == (0, True)
+    assert "at least 4 records were lost" in Path("out.svg").read_text()
 
 
 def test_diff_trusts_nothing_from_a_loss_on_even_if_there_was_never_room_again(capsys):
