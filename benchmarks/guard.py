@@ -17,6 +17,8 @@ from harness import print_table, verdict
 from training import MID_SIZED, TINY, Run, Size
 
 import nanguard as ng
+from nanguard.guard import snapshots
+from nanguard.training.model_state import ModelState
 
 
 class _Clock:
@@ -74,11 +76,28 @@ def _shares(size: Size, rounds: int) -> tuple[float, float, float]:
     return whole, (guard - plain) / whole, (loop - plain) / whole
 
 
+def _snapshot_share(size: Size, whole: float) -> float:
+    """Of a snapshot at its most frequent. It is too rare to show in a median of steps."""
+    run = Run(size)
+    run.model(run.tokens, labels=run.tokens).loss.backward()
+    run.optimizer.step()
+    kept, seconds = snapshots.Snapshots(ModelState(run.model, run.optimizer)), []
+    kept.reserve()
+    for number in range(7):
+        start = time.perf_counter()
+        kept.take(number, number, None)
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds) / snapshots.SOONEST / whole
+
+
 def run() -> None:
     rows = []
     for size, rounds, target in (TINY, 150, 0.05), (MID_SIZED, 9, 0.01):
         whole, guard, loop = _shares(size, rounds)
         figures = f"{1e3 * whole:.1f}", f"{guard:.2%}", f"{loop:.1%}", f"≤ {target:.0%}"
-        rows.append([str(size), *figures, verdict(guard <= target)])
-    headers = "model", "step, ms", "guard", "isfinite loop", "target", ""
+        both, most = guard + _snapshot_share(size, whole), target + 0.01
+        with_snapshots = f"{both:.2%}", f"≤ {most:.0%}", verdict(both <= most)
+        rows.append([str(size), *figures, verdict(guard <= target), *with_snapshots])
+    headers = ["model", "step, ms", "guard", "isfinite loop", "target", ""]
+    headers += "with snapshots", "target", ""
     print_table("A guard's own time in a GPT-2 training step", headers, rows)

@@ -14,7 +14,7 @@ from ..tensors import frameworks
 from ..training.state import TrainState
 
 MOST = 3
-_SOONEST, _LATEST = 25, 250
+SOONEST, _LATEST = 25, 250
 """Updates between snapshots. A long run can afford to lose more, and a copy stalls a GPU."""
 
 
@@ -80,7 +80,7 @@ class Snapshots:
 
 
 def _interval(updates: int) -> int:
-    return min(max(_SOONEST, updates // 20), _LATEST)
+    return min(max(SOONEST, updates // 20), _LATEST)
 
 
 def _amount(size: int) -> str:
