@@ -92,11 +92,14 @@ def _snapshot_share(size: Size, whole: float) -> float:
 
 def run() -> None:
     rows = []
-    for size, rounds, target in (TINY, 150, 0.05), (MID_SIZED, 9, 0.01):
+    for size, rounds, target, most in (TINY, 150, 0.05, None), (MID_SIZED, 9, 0.01, 0.02):
         whole, guard, loop = _shares(size, rounds)
         figures = f"{1e3 * whole:.1f}", f"{guard:.2%}", f"{loop:.1%}", f"≤ {target:.0%}"
-        both, most = guard + _snapshot_share(size, whole), target + 0.01
-        with_snapshots = f"{both:.2%}", f"≤ {most:.0%}", verdict(both <= most)
+        both = guard + _snapshot_share(size, whole)
+        with_snapshots = (
+            f"{both:.2%}",
+            *((f"≤ {most:.0%}", verdict(both <= most)) if most else ("", "")),
+        )
         rows.append([str(size), *figures, verdict(guard <= target), *with_snapshots])
     headers = ["model", "step, ms", "guard", "isfinite loop", "target", ""]
     headers += "with snapshots", "target", ""

@@ -101,6 +101,7 @@ class ModelStep(Step):
         elif not self.ending and self._settings.on_nonfinite != "warn" and self._bad_buffers():
             # The program may catch its error, and carry on.
             train.restore(snapshot._replace(optimizers={}))
+        self._watch.apply_caps()  # So that a program which logs its rate logs the one in use.
         self._watch.scalers |= self._call.scalers
         self._plan.call_ended(has_stepped_all=not self._waiting)
         super().close()
@@ -165,7 +166,11 @@ class ModelStep(Step):
         adapter = self._train.adapter
         for loss in self._loss.see(losses, scaled=scaled):
             is_number = adapters.of_class(type(loss)) is adapter and math.prod(loss.shape) == 1
-            self._watch.add_loss(adapter.number(loss) if is_number else math.nan)
+            self._watch.add_loss(
+                self._call.step,
+                adapter.number(loss) if is_number else math.nan,
+                self._call.snapshot.buffers,
+            )
 
     def _to_gauge(
         self, optimizer: Any, scaler: ScalerAdapter | None
@@ -173,6 +178,7 @@ class ModelStep(Step):
         """The numbers that an update's history needs, and its gradients."""
         train, watch, recording = self._train, self._watch, self._call.recording
         if (number := self.optimizers.index(optimizer)) not in watch.histories:
+            watch.before_call(self._call.step)  # A lazy module has its weights only now.
             first = train.gauge(False, (), train.weights_of(optimizer)[0], self._ranks)
             watch.histories[number] = History(first.peaks)
         floats = recording.floats if recording else []
@@ -190,6 +196,8 @@ class ModelStep(Step):
             return
         is_raw = self._train.adapter.has_raw_gradients(optimizer)
         update = history.update_of(self._call.step, rates, sizes, is_raw=is_raw)
+        if not self._call.is_late and (parts := self._watch.parts) and parts[0][0] != update.step:
+            update = update._replace(parts=parts)
         if self._watch.clips_later or self._train.adapter.clips(optimizer):
             update = update._replace(applied=0.0)
         try:
@@ -201,6 +209,10 @@ class ModelStep(Step):
             self._is_given_up = True
             raise
         if is_given_up:
+            if self._watch.first_buffers is not None:
+                self._call.snapshot = self._call.snapshot._replace(
+                    buffers=self._watch.first_buffers
+                )
             self._observe(Seen.RUINOUS)
         else:
             self._updates[number] = update, diagnosis

@@ -15,7 +15,7 @@ from ..report.log import log
 from ..report.render.document import Line
 from ..tensors import frameworks
 from ..training.gauges import Number
-from ..training.history import Diagnosis, History, Update
+from ..training.history import Change, Diagnosis, History, Update
 from ..training.scalers import ScalerAdapter
 from ..training.state import TrainState
 from .incidents import incident as incidents
@@ -30,6 +30,9 @@ _MARGIN = 3
 """Steps. The cause comes before the first sign, so a snapshot just before that may be spoiled."""
 _ON_TRIAL = 50
 """Updates. If the run fails again so soon after a rollback, that snapshot is passed over."""
+
+
+_MOST_PARTS = 256
 
 
 class Caps(NamedTuple):
@@ -48,6 +51,7 @@ class Watch:
         self.histories: dict[int, History] = {}
         self.loss: Number = math.nan
         """The sum of the losses that the next update is of."""
+        self.parts: Sequence[tuple[int, Number]] = ()
         self._is_spent = True
         self.clipped_by: Number = 1.0
         self.clips_later = False
@@ -59,6 +63,10 @@ class Watch:
         """The run goes back to this when the call ends."""
         self._snapshots = Snapshots(train) if settings.rollbacks else None
         self._updates, self._last_target = 0, (0, -_ON_TRIAL)
+        self._last_free = -1
+        self._outline = train.outline()
+        self.first_buffers: Any = None
+        """As the first call of the next update found them, in case that is dropped."""
         self._journal = Journal(reporter, settings.log_every)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -68,11 +76,17 @@ class Watch:
             "_snapshots": snapshots,
             "due": None,
             "loss": math.nan,
+            "parts": (),
+            "first_buffers": None,
             "clipped_by": 1.0,
         }
 
     def before_call(self, step: int) -> None:
         self.apply_caps()
+        if (outline := self._train.outline()) != self._outline:  # A parameter group has been added.
+            self._outline, self.histories = outline, {}
+            if self._snapshots is not None:
+                self._snapshots.forget_after(Kept())
         if (snapshots := self._snapshots) is None or not self._train.has_state():
             return
         if self._updates:
@@ -82,13 +96,16 @@ class Watch:
             scalers = [(each.scaler, each.scaler.state_dict()) for each in self.scalers.values()]
             snapshots.take(step, self._updates, (histories, scalers))
 
-    def add_loss(self, loss: Number) -> None:
+    def add_loss(self, step: int, loss: Number, buffers: Any) -> None:
+        if self._is_spent:
+            self.clipped_by, self.first_buffers = 1.0, buffers if self._snapshots else None
+        self.parts = [*(() if self._is_spent else self.parts[-_MOST_PARTS:]), (step, loss)]
         self.loss, self._is_spent = loss if self._is_spent else self.loss + loss, False
 
     def take_numbers(self) -> tuple[Number, Number]:
-        """The loss, which may serve another optimizer too, and what clipping has divided by."""
-        clipped_by, self.clipped_by, self._is_spent = self.clipped_by, 1.0, True
-        return self.loss, clipped_by
+        """The loss, and what clipping has divided by. Both may serve another optimizer too."""
+        self._is_spent = True
+        return self.loss, self.clipped_by
 
     def apply_caps(self) -> None:
         """Before each update, since a scheduler may have written the rates afresh."""
@@ -103,11 +120,20 @@ class Watch:
         history = self.histories[number]
         if (diagnosis := history.judge(update)) is None:
             return None, False
+        if [each.step for each in self._reporter.warnings[-1:]] == [update.step] and number:
+            return diagnosis, False  # An earlier optimizer has told of it.
+        own, (number, diagnosis) = diagnosis, self._at_fault(number, diagnosis)
         is_alone = diagnosis.is_outlier and len(diagnosis.updates) == 1
         if not self._snapshots:
-            cure = "drop such an update" if is_alone else "take the run back, and cap the rate"
+            cure = "take the run back" + ", and cap the rate" * bool(update.rates)
+            cure = "drop such an update" if is_alone else cure
             outcome = f"Every value is still finite, and the run goes on. rollbacks=3 would {cure}."
-        elif is_alone and can_drop and history.drop():
+        elif is_alone and not history.drop():
+            outcome = "So were the three before it. This is taken for new data, and is trained on."
+            self._warn(number, diagnosis, update, outcome)
+            self.histories[number] = history.afresh()
+            return None, False
+        elif is_alone and can_drop:
             outcome = "Its update was dropped, and the learning rate is as it was."
             self._warn(number, diagnosis, update, outcome)
             self._journal.dropped(update.step)
@@ -116,9 +142,9 @@ class Watch:
             outcome = self._plan_rollback(number, diagnosis, is_free=is_alone and not can_drop)
         warning = self._warn(number, diagnosis, update, outcome)
         if self._snapshots and not self.due and self._settings.on_nonfinite == "raise":
-            history.episode = diagnosis
+            history.episode = own
             raise incidents.as_error(warning)
-        return diagnosis, self.due is not None
+        return own, self.due is not None
 
     def add(self, number: int, update: Update, diagnosis: Diagnosis | None) -> None:
         self.histories[number].add(update, diagnosis)
@@ -130,7 +156,15 @@ class Watch:
     def suspect(self) -> tuple[int, Diagnosis] | None:
         """What a fault may be a symptom of."""
         found = ((number, each.behind_fault()) for number, each in self.histories.items())
-        return next(((number, each) for number, each in found if each), None)
+        return next((self._at_fault(number, each) for number, each in found if each), None)
+
+    def _at_fault(self, number: int, diagnosis: Diagnosis) -> tuple[int, Diagnosis]:
+        """The weights that one optimizer ruins spoil the gradients of all."""
+        if diagnosis.argument is None and diagnosis.change in (Change.NONE, Change.ROSE):
+            for other, history in self.histories.items():
+                if other != number and (found := history.wild_rate()):
+                    return other, found
+        return number, diagnosis
 
     def reframe(self, incident: Incident, *, may_roll_back: bool) -> Incident:
         """Gives it its real cause, if that lies in the run."""
@@ -156,7 +190,9 @@ class Watch:
         state, (histories, scalers) = self.due.restore(), self.due.extra
         for scaler, saved in scalers:
             scaler.load_state_dict(saved)
-        self.histories = {key: each.copy() for key, each in histories.items()}
+        self.histories = {
+            key: each.copy(self.histories.get(key)) for key, each in histories.items()
+        }
         self._snapshots.forget_after(self.due)
         self._updates, self._is_spent, self.due = self.due.updates, True, None
         self.apply_caps()
@@ -165,6 +201,9 @@ class Watch:
     def _plan_rollback(self, number: int, diagnosis: Diagnosis, *, is_free: bool) -> str:
         assert self._snapshots is not None
         allowed, kept = self._settings.rollbacks, self._snapshots.kept()
+        # Outliers that come more often than snapshots would otherwise undo all training for ever.
+        is_free &= bool(kept) and kept[-1].step != self._last_free
+        self._last_free = kept[-1].step if is_free else self._last_free
         if not (self.can_roll_back() or is_free):
             return f"No rollback is left, of {allowed}, so on_nonfinite applies."
         if not kept:
@@ -180,6 +219,8 @@ class Watch:
             rate = "left the learning rate as it was"
         elif diagnosis.caps and all(map(math.isfinite, diagnosis.caps)):
             rate = f"capped the learning rate at {max(self._cap(number, diagnosis)):.2g}"
+            if diagnosis.change is Change.NEGATIVE:
+                rate = "holds the learning rate at 0, and so learns nothing, while it is negative"
         else:
             rate = "cannot reach the learning rate, so lower that yourself"
         count = "" if is_free else f" (rollback {self.used} of {allowed})"
@@ -190,6 +231,7 @@ class Watch:
         earlier = self.caps.rates.get(number, ())
         rates = [min(new, old / 3) for new, old in zip(diagnosis.caps, earlier, strict=False)]
         rates += diagnosis.caps[len(rates) :]
+        rates = [rate or max(rates) for rate in rates]  # A group may have yet to start.
         reason = f"the run diverged from step {diagnosis.since}"
         self.caps = Caps({**self.caps.rates, number: rates}, reason)
         return rates
@@ -199,7 +241,10 @@ class Watch:
     ) -> Finding:
         from ..tracing.causes import runs
 
-        layers = self._train.layers(number)
+        layers, (first, *later) = self._train.layers(number), diagnosis.updates
+        if diagnosis.is_outlier and first.parts and not self._reporter.ranks.are_several():
+            worst, _ = max(first.parts, key=lambda part: abs(float(part[1])))
+            diagnosis = diagnosis._replace(updates=[first._replace(step=worst), *later])
         return runs.finding_of(diagnosis, step, layers, self.arguments, symptom)
 
     def _warn(self, number: int, diagnosis: Diagnosis, update: Update, outcome: str) -> Incident:

@@ -13,7 +13,7 @@ import itertools
 import math
 from array import array
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -45,6 +45,8 @@ class Update(NamedTuple):
     arguments: Sequence[float] = ()
     weights: Sequence[float] = ()
     """After the update."""
+    parts: Sequence[tuple[int, Any]] = ()
+    """Under accumulation, each call's step and loss, which may still be on a device."""
 
     @property
     def rate(self) -> float:
@@ -118,8 +120,10 @@ class History:
         """When the rate last leapt beyond any before it, and the update before that."""
         self.episode: Diagnosis | None = None
 
-    def copy(self) -> History:
+    def copy(self, later: History | None = None) -> History:
+        """The outliers in a row that a ``later`` one has met still count."""
         other = copy.copy(self)
+        other._outliers = (later or self)._outliers
         queues = ((k, v) for k, v in vars(self).items() if isinstance(v, collections.deque))
         vars(other).update({name: queue.copy() for name, queue in queues})
         return other
@@ -141,6 +145,10 @@ class History:
         """Whether an outlier's update may be left out. Several in a row are the new data."""
         self._outliers += 1
         return self._outliers <= _MOST_OUTLIERS_IN_A_ROW
+
+    def afresh(self) -> History:
+        """For new data, of which the past says nothing."""
+        return History(self.updates[-1].weights)
 
     def add(self, update: Update, diagnosis: Diagnosis | None) -> None:
         """Once it has been made, with what ``judge`` said of it."""
@@ -173,6 +181,11 @@ class History:
             has_slipped = self._mean_loss - best > (self._first_loss - best) / 4 > 0
             is_slipping = has_slipped and rate >= self._top_rate > 1.2 * rate_then
             self._slipping_for = self._slipping_for + 1 if is_slipping else 0
+
+    def wild_rate(self) -> Diagnosis | None:
+        """For trouble that another optimizer's history shows first."""
+        is_wild = self.updates and self._has_wild_rate(self.updates[-1])
+        return self._diagnosis(None)._replace(is_outlier=False) if is_wild else None
 
     def behind_fault(self) -> Diagnosis | None:
         """Whether the updates so far account for an overflow that has come after them."""
@@ -236,12 +249,19 @@ class History:
         is_unchecked = not (update.applied <= _SPIKE * usual or found.is_outlier)
         if self._has_wild_rate(update):
             by = 2.0
-        elif self._has_run_away() or (is_unchecked and self._raised_for):
+        elif self._has_run_away() or (is_unchecked and self._is_still_growing(update)):
             by = 30.0 if self._count < _SETTLING_IN else 5.0
         else:
-            by = 200.0 if is_unchecked else math.inf
-        has_no_sign = not update.loss > self._best[0] and math.isfinite(by)
+            return None
+        has_no_sign = not update.loss > self._best[0]
         return found if has_no_sign or self._is_worse_than_at_first(update.loss, by) else None
+
+    def _is_still_growing(self, update: Update) -> bool:
+        """After a change of data, the first step is about the worst."""
+        if not self._raised_for:
+            return False
+        first = self._last(self._raised_for)[0]
+        return update.gradient > 5 * first.gradient or update.loss > 5 * abs(first.loss)
 
     def _has_run_away(self) -> bool:
         """The weights have grown by leaps since the loss or the gradients rose."""
@@ -250,6 +270,9 @@ class History:
 
     def _is_ruined(self, update: Update) -> bool:
         """An optimizer such as Adam, or clipping, keeps a ruined run's gradients in bounds."""
+        best, rate_then = self._best
+        if update.rate < 0 < self._top_rate and self.updates[-1].rate < 0:
+            return self._mean_loss - best > max(abs(best) / 2, (self._first_loss - best) / 100)
         if not self._is_worse_than_at_first(update.loss):
             return False
 
@@ -259,7 +282,6 @@ class History:
 
         if self._has_wild_rate(update) and has_lasted(2, 0.5):
             return self._is_high(update.loss) or update.rate < 0
-        best, rate_then = self._best
         has_learned = best < self._first_loss - 0.2 * abs(self._first_loss)
         if has_learned and update.rate >= max(self._top_rate, _JUMP * rate_then) > 0:
             return has_lasted(5, 0.5)
@@ -343,12 +365,14 @@ class History:
     def _odd_argument(self, updates: list[Update], first: int) -> tuple[int, int, float] | None:
         """Where in ``updates`` it came, its number, and how many times too large it was."""
         for place in range(max(first - 1, 0), min(first + 1, len(updates))):
-            others = updates[max(place - _WINDOW, 0) : place] or updates[place + 1 :]
+            step = updates[place].step
+            others = [each for each in self._reference if each.step != step] or updates[place + 1 :]
+            times = _OUT_OF_SCALE / 2 if len(others) >= _LAG else _OUT_OF_SCALE
             for number, size in enumerate(updates[place].arguments):
                 usual = max(
                     (x.arguments[number] for x in others if x.arguments[number:]), default=0
                 )
-                if size > _OUT_OF_SCALE * usual > 0:
+                if size > times * usual > 0:
                     return place, number, size / usual
         return None
 
@@ -363,8 +387,8 @@ class History:
         ago = len(self.updates) - first
         strides = [self._stride(ago + each) for each in range(min(first, _SETTLING_IN))]
         is_usual = max(strides[:2]) <= 3 * max(strides[2:]) and strides[0] < 0.1
-        # Arguments that look as usual speak against it.
-        return is_usual and self._is_spike(own, _SPIKE**2 if any(own.arguments) else _SPIKE)
+        has_usual_batch = any(own.arguments) and not own.parts
+        return is_usual and self._is_spike(own, _SPIKE**2 if has_usual_batch else _SPIKE)
 
     def _first_to_grow(self, before: Update, updates: Sequence[Update]) -> int | None:
         calm = [each.gradients for each in self._reference if len(each.gradients)]

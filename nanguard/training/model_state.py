@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ..base.errors import UnreadableError
 from ..base.patching import Undo
 from ..base.ranks import Ranks
 from ..devices.protocol import Verdict
@@ -19,7 +21,7 @@ from .allowances import Allowance, counts
 from .gauges import Number, Sizes
 from .recording import Recording
 from .state import Damage, TrainState
-from .values import Named, bad_tally, is_bad
+from .values import Named, bad_tally, is_bad, peaks
 
 _LARGEST_WATCHED = 1 << 28
 
@@ -185,20 +187,30 @@ class ModelState(TrainState[Snapshot]):
             vector = flags.gauge(verdict, numbers, tensors, near, ranks)
             return Sizes.of(flags.fetch([vector])(), len(numbers))
         given = [each for each in tensors if each is not None]
-        peaks = self.peaks(given) if given else []
+        sizes = self.peaks(given) if given else []
         if len(given) < len(tensors):
-            own = iter(peaks)
-            peaks = [0.0 if each is None else next(own) for each in tensors]
-        return gauges.on_host(verdict, numbers, peaks, ranks)
+            own = iter(sizes)
+            sizes = [0.0 if each is None else next(own) for each in tensors]
+        return gauges.on_host(verdict, numbers, sizes, ranks)
 
     def size_of(self, tensor: Any) -> Number:
         """Of an argument, or 0 if that would cost a wait or a long read."""
         adapter = self.adapter
         if not isinstance(tensor, adapter.tensor) or adapter.nbytes(tensor) > _LARGEST_WATCHED:
             return 0.0
-        if adapter.is_on_host(tensor):
-            return self.peaks([tensor])[0]
-        return adapter.flags.peak(tensor) if adapter.flags else 0.0
+        with contextlib.suppress(UnreadableError):
+            if adapter.is_on_host(tensor):
+                return peaks([tensor])[0]
+            return adapter.flags.peak(tensor) if adapter.flags else 0.0
+        return 0.0
+
+    def has_state(self) -> bool:
+        """A lazy module's weights have no values before its first call."""
+        parameters = self.parameters(self.optimizers)
+        return bool(parameters) and all(map(self.adapter.has_values, parameters))
+
+    def outline(self) -> object:
+        return len(self.parameters(self.optimizers))
 
     def size(self) -> int:
         return sum(map(self.adapter.nbytes, self._held()[0]))

@@ -70,6 +70,10 @@ class TrainState(ABC, Generic[S]):
     def has_state(self) -> bool:
         return bool(self.optimizers)
 
+    def outline(self) -> object:
+        """It changes when a history or a snapshot would no longer fit."""
+        return None
+
     def size(self) -> int:
         """In bytes, of all that ``keep`` copies."""
         raise NotImplementedError

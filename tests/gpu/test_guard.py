@@ -172,3 +172,20 @@ def test_a_run_that_diverges_is_named_and_taken_back(device, sync):
     assert (before.loss, last.loss) == pytest.approx((losses[34], losses[last.step]))
     assert last.gradient > 100
     assert losses[-1] < losses[0]
+
+
+def test_an_argument_that_is_out_of_scale_is_named(device):
+    model = mlp().to(device)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    guard = ng.Guard(model, optimizer)
+
+    @guard
+    def step(x, y):
+        optimizer.zero_grad()
+        (model(x) - y).square().mean().backward()
+        optimizer.step()
+
+    for number in range(21):
+        x, y = (each.to(device) for each in regression(number))
+        step(x, y * (1000 if number == 20 else 1))
+    assert "fix the scale of 'y' in the batch of step 20" in guard.warnings[0].finding.hint

@@ -284,3 +284,133 @@ def test_a_paddle_run_is_named_and_rescued():
     losses = [step(paddle.randn([32, 8])) for _ in range(120)]
     assert [(x.finding.code, x.finding.since) for x in guard.warnings] == [("diverged", 40)]
     assert losses[-1] < losses[0] / 10
+
+
+def regression_run(scale_at, steps, every=1, **options):
+    """Its targets are multiplied by ``scale_at(step)``, and it updates in every so many calls."""
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    guard = ng.Guard(model, optimizer, **options)
+
+    @guard
+    def step(x, y, is_last):
+        (loss := (model(x) - y).square().mean()).backward()
+        if is_last:
+            optimizer.step(), optimizer.zero_grad()
+        return loss.item()
+
+    losses = []
+    for number in range(steps):
+        x, y = regression(number)
+        losses.append(step(x, y * scale_at(number), number % every == every - 1))
+    return [(each.finding.code, each.finding.since) for each in guard.warnings], guard, losses
+
+
+def test_data_that_changes_its_scale_for_good_is_trained_on_after_three_drops():
+    found, guard, losses = regression_run(lambda n: 1 if n < 100 else 100, 300, rollbacks=1)
+    assert found == [("outlier-batch", number) for number in range(100, 104)]
+    assert "taken for new data" in guard.warnings[-1].outcome
+    assert sum(losses[-10:]) < sum(losses[100:110]) / 2
+
+
+def test_an_outlier_that_keeps_coming_is_never_blamed_on_the_rate():
+    found, guard, _ = regression_run(lambda n: 1000 if n % 60 == 59 else 1, 250)
+    assert found == [("outlier-batch", number) for number in (59, 119, 179, 239)]
+    assert all("'y'" in each.finding.hint for each in guard.warnings)
+
+
+def test_under_accumulation_the_call_with_the_outlier_is_named():
+    found, *_ = regression_run(lambda n: 1e4 if n == 101 else 1, 120, every=4)
+    assert found == [("outlier-batch", 101)]
+
+
+class Halves:
+    """A BatchNorm net whose two halves have a rate each."""
+
+    def __init__(self, optimizers, first=nn.Linear, **options):
+        torch.manual_seed(0)
+        lower = nn.Sequential(
+            first(*[8, 16][first is nn.LazyLinear :]), nn.BatchNorm1d(16), nn.GELU()
+        )
+        self.model = nn.Sequential(lower, nn.Linear(16, 1))
+        self.optimizers = optimizers(self.model)
+        self.guard = ng.Guard(self.model, self.optimizers, **options)
+        self.step = self.guard(self.step)
+
+    def step(self, x, y, is_last=True):
+        (loss := (self.model(x) - y).square().mean()).backward()
+        for optimizer in self.optimizers if is_last else ():
+            optimizer.step(), optimizer.zero_grad()
+        return loss.item()
+
+    def train(self, steps, rate_at):
+        for number in steps:
+            self.optimizers[-1].param_groups[-1]["lr"] = rate_at(number)
+            loss = self.step(*regression(number))
+        return loss
+
+
+def adam(*parts):
+    return torch.optim.Adam([{"params": part.parameters()} for part in parts], 0.01, fused=True)
+
+
+def test_of_two_optimizers_the_one_whose_rate_jumped_is_capped():
+    run = Halves(lambda model: list(map(adam, model)), rollbacks=1)
+    assert run.train(range(120), lambda n: 0.01 if n < 60 else 10.0) < 1
+    assert run.guard.state_dict()["rate_caps"] == [[], [0.01]]
+
+
+def test_a_group_that_is_added_later_is_restored_and_capped():
+    run = Halves(lambda model: [adam(model[1])], rollbacks=3)
+    run.train(range(55), lambda n: 0.01)
+    run.optimizers[0].add_param_group({"params": run.model[0].parameters()})
+    assert run.train(range(55, 200), lambda n: 0.01 if n < 70 else 100.0) < 1
+    assert [each.finding.since for each in run.guard.warnings] == [70]
+
+
+def test_a_group_that_has_yet_to_start_is_not_capped_at_nothing():
+    run = Halves(lambda model: [adam(*model)], rollbacks=1)
+    run.optimizers[0].param_groups[0]["lr"] = 0.0
+    run.train(range(70), lambda n: 0.01 if n < 60 else 10.0)
+    assert run.guard.state_dict()["rate_caps"] == [[0.01, 0.01]]
+
+
+def test_a_lazy_model_survives_an_early_rollback():
+    run = Halves(lambda model: [torch.optim.SGD(model.parameters())], nn.LazyLinear, rollbacks=3)
+    assert math.isfinite(run.train(range(40), lambda n: 3.0))
+    assert run.guard.warnings
+
+
+def test_an_outlier_that_is_dropped_under_accumulation_leaves_the_buffers_as_they_were():
+    run = Halves(lambda model: [adam(model)], rollbacks=1)
+    for number in range(64):
+        if number == 60:
+            before = state(run.model)
+        x, y = regression(number)
+        run.step(*((1e3 * x, 1e3 * y) if number == 60 else (x, y)), number % 4 == 3)
+    assert "was dropped" in run.guard.warnings[0].outcome
+    assert_same(state(run.model), before)
+
+
+def test_outliers_that_are_seen_late_cannot_undo_training_for_ever():
+    run = Halves(lambda model: [adam(model)], rollbacks=1, sync=False)
+    with pytest.raises(ng.NonFiniteError, match="No rollback is left"):  # noqa: PT012
+        for number in range(100):
+            x, y = regression(number)
+            run.step(x, y * (1e4 if number % 20 == 19 else 1))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("rate", [lambda step: 0.1, (0.1, 0.2), torch.ones(2)])
+def test_a_rate_that_is_no_number_and_an_argument_with_no_values_are_no_trouble(rate):
+    class Still(torch.optim.Optimizer):
+        def step(self):
+            return None
+
+    model = mlp()
+    optimizer = Still(model.parameters(), {"lr": rate})
+    guard = ng.Guard(model, optimizer)
+    step = guard(lambda x, like: (model(x).sum().backward(), optimizer.step()))
+    for _ in range(3):
+        step(torch.ones(2, 8), torch.ones(2, device="meta"))
+    assert guard.state_dict()["step"] == 3

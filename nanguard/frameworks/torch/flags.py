@@ -97,6 +97,9 @@ class TorchFlags(Flags):
             return list(highest(torch.stack(list(flags)).int(), group).bool())
 
     def peak(self, tensor: Any) -> Any:
+        if not _is_plain(tensor):
+            return 0.0
+        memory.dense(tensor)  # It raises if the memory has been freed.
         with unseen():
             return sizes.peaks([tensor], tensor.device, _odd_peak)[0]
 

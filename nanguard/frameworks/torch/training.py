@@ -6,6 +6,7 @@ import copy
 import functools
 import itertools
 import math
+import numbers
 import operator
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -30,6 +31,7 @@ from .master_weights import MasterWeights
 from .operators import unseen
 
 _PARAMETERS = operator.itemgetter("params")
+_SETTINGS = {"lr", "initial_lr", "momentum", "weight_decay", "eps"}
 _EXACT = torch.int64, torch.int32, torch.bool
 _DIVISORS = ("exp_avg_sq", "square_avg", "sum", "exp_inf", "row_var", "col_var", "variance")
 
@@ -240,24 +242,33 @@ class TorchTraining(TrainingAdapter):
         same = {id(each): each for each in leaves if isinstance(each, torch.Tensor)}
         state = {key: copy.deepcopy(own, dict(same)) for key, own in optimizer.state.items()}
 
+        # Some optimizers, such as Prodigy, keep part of their state in their groups.
+        groups = [
+            (
+                group,
+                {k: v for k, v in group.items() if k not in _SETTINGS and type(v) in (int, float)},
+            )
+            for group in _groups(optimizer)
+        ]
+
         def rearrange() -> None:
+            for group, own in groups:
+                group.update(own)
             optimizer.state.clear()
             optimizer.state.update({k: copy.deepcopy(v, dict(same)) for k, v in state.items()})
 
         return [*_updated(optimizer), *same.values()], rearrange
 
     def rates(self, optimizer: Any) -> tuple[float, ...]:
-        rates = [group.get("lr") for group in _groups(optimizer)]
-        return tuple(
-            [math.nan if x is None or not getattr(x, "is_cpu", 1) else float(x) for x in rates]
-        )
+        return tuple([_rate(group.get("lr")) for group in _groups(optimizer)])
 
     def cap_rates(self, optimizer: Any, caps: Sequence[float]) -> None:
-        for group, cap in zip(_groups(optimizer), caps, strict=False):
+        padded = itertools.chain(caps, itertools.repeat(max(caps)))  # For groups that came later.
+        for group, cap in zip(_groups(optimizer), padded, strict=False):
             if isinstance(rate := group.get("lr"), torch.Tensor):
-                rate.clamp_(0, cap)
-            elif rate is not None:
-                group["lr"] = min(max(rate, 0.0), cap)
+                rate.detach().clamp_(0, cap)
+            elif isinstance(rate, numbers.Real):
+                group["lr"] = min(max(float(rate), 0.0), cap)
 
     def has_raw_gradients(self, optimizer: Any) -> bool:
         return isinstance(optimizer, MasterWeights)
@@ -341,6 +352,12 @@ def _groups(optimizer: Any) -> Any:
     return (
         optimizer._optimizer if isinstance(optimizer, MasterWeights) else optimizer
     ).param_groups
+
+
+def _rate(rate: Any) -> float:
+    if isinstance(rate, torch.Tensor):
+        return float(rate.detach()) if rate.is_cpu and rate.numel() == 1 else math.nan
+    return float(rate) if isinstance(rate, numbers.Real) else math.nan
 
 
 def _updated(optimizer: Any) -> list[Any]:

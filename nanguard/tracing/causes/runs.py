@@ -87,7 +87,7 @@ def _growth(diagnosis: Diagnosis, layer: str | None) -> str:
     else:
         what = "the weights blew up"
     what += f" in {plural(updates[-1].step - updates[0].step + 1, 'step')}"
-    what += f", first in {quoted(layer)}" if layer else ""
+    what += f", first in layer {quoted(layer)}" if layer else ""
     now, earlier = number(updates[0].rate), number(diagnosis.earlier_rate)
     if math.isnan(updates[0].rate):
         return what
@@ -105,7 +105,7 @@ def _growth(diagnosis: Diagnosis, layer: str | None) -> str:
 def _cure(diagnosis: Diagnosis) -> str:
     cap, since = max(diagnosis.caps, default=math.nan), diagnosis.since
     is_clipped = any(each.applied < 0.99 * each.gradient for each in diagnosis.updates)
-    clipping = "" if is_clipped else ", or gradient clipping"
+    clipping = "" if is_clipped else ". Gradient clipping may help too"
     if diagnosis.change is Change.NEGATIVE:
         return (
             f"keep the learning rate from going below 0: its schedule has run out by step {since}"

@@ -14,6 +14,7 @@ from .parts import (
     gaussian_nll,
     info_nce,
     mlp,
+    play,
     precise,
     regression,
     rough,
@@ -256,3 +257,16 @@ def summed_loss_near_zero_on_uneven_batches():
 
     optimizer = torch.optim.Adagrad(model.parameters(), 0.3)
     return supervised(model, optimizer, draw, 500, nn.CrossEntropyLoss(reduction="sum"))
+
+
+@rough
+def data_changes_in_a_run_that_began_trained():
+    """Nothing in its history is as large as what the new data gives."""
+
+    def draw(i):
+        x, y = precise(i)
+        return x, (y if 0 <= i < 60 else 1 - y)
+
+    model = mlp()
+    play(supervised(model, torch.optim.Adam(model.parameters(), 1e-2), precise, 300))
+    return supervised(model, torch.optim.Adam(model.parameters(), 2e-3), draw, 250)
