@@ -9,7 +9,7 @@ from typing import Any
 
 from ..base.failures import optional
 from ..report.events import LogFile
-from ..training.history import Update
+from ..training.updates import Update
 from .incidents import incident as incidents
 from .incidents.incident import Incident
 from .incidents.reporter import IncidentReporter

@@ -12,12 +12,12 @@ from ..base.stack import Site
 from ..devices.protocol import Verdict
 from ..report import NonFiniteError
 from ..training import adapter as adapters
-from ..training import history
 from ..training.gauges import Number, Sizes
-from ..training.history import Diagnosis, History, Update
+from ..training.history import History
 from ..training.model_state import ModelState
 from ..training.recording import MOST_WATCHED
 from ..training.scalers import ScalerAdapter
+from ..training.updates import Diagnosis, Update, update_of
 from ..training.values import Named
 from . import policy
 from .copying import CopyPlan
@@ -195,7 +195,7 @@ class ModelStep(Step):
         if (number := self.optimizers.index(optimizer)) in self._updates:
             return
         is_raw = self._train.adapter.has_raw_gradients(optimizer)
-        update = history.update_of(self._call.step, rates, sizes, is_raw=is_raw)
+        update = update_of(self._call.step, rates, sizes, is_raw=is_raw)
         if not self._call.is_late and (parts := self._watch.parts) and parts[0][0] != update.step:
             update = update._replace(parts=parts)
         if self._watch.clips_later or self._train.adapter.clips(optimizer):

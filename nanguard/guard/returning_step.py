@@ -12,9 +12,10 @@ import numpy as np
 from ..base.failures import optional
 from ..tensors import nest
 from ..training import arrays, lineage
-from ..training.history import History, Update
+from ..training.history import History
 from ..training.recording import MOST_WATCHED, Recording
 from ..training.returned_state import ReturnedState
+from ..training.updates import Update
 from ..training.values import Named
 from . import policy
 from .policy import Seen

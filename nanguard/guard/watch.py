@@ -15,9 +15,10 @@ from ..report.log import log
 from ..report.render.document import Line
 from ..tensors import frameworks
 from ..training.gauges import Number
-from ..training.history import Change, Diagnosis, History, Update
+from ..training.history import History
 from ..training.scalers import ScalerAdapter
 from ..training.state import TrainState
+from ..training.updates import Change, Diagnosis, Update
 from .incidents import incident as incidents
 from .incidents.incident import Incident
 from .incidents.repeats import MOST_INCIDENTS

@@ -17,7 +17,8 @@ from ..tensors import nest
 from ..training import adapter as adapters
 from ..training import values
 from ..training.gauges import Number, Sizes
-from ..training.history import Diagnosis, History, Update, update_of
+from ..training.history import History
+from ..training.updates import Diagnosis, Update, update_of
 from .causes import runs
 from .context import Context
 from .output import Output

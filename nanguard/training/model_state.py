@@ -22,6 +22,7 @@ from .gauges import Number, Sizes
 from .recording import Recording
 from .state import Damage, TrainState
 from .values import Named, bad_tally, is_bad, peaks
+from .whole_state import WholeState
 
 _LARGEST_WATCHED = 1 << 28
 
@@ -213,29 +214,13 @@ class ModelState(TrainState[Snapshot]):
         return len(self.parameters(self.optimizers))
 
     def size(self) -> int:
-        return sum(map(self.adapter.nbytes, self._held()[0]))
+        return sum(map(self.adapter.nbytes, self._whole().tensors))
 
     def reserve(self, copies: list[Any]) -> None:
-        copies += map(self.adapter.to_host, self._held()[0][len(copies) :])
+        copies += map(self.adapter.to_host, self._whole().tensors[len(copies) :])
 
     def keep(self, copies: list[Any]) -> Callable[[], Any]:
-        (tensors, rearrangers), slots = self._held(), self._slots()
-        copies += [None] * (len(tensors) - len(copies))
-        for place, tensor in enumerate(tensors):
-            copies[place] = self.adapter.to_host(tensor, copies[place])
-        pairs = list(zip(tensors, copies, strict=False))
-
-        def restore() -> None:
-            for slot in slots:
-                if getattr(slot.module, slot.key, None) is not slot.tensor:
-                    setattr(slot.module, slot.key, slot.tensor)
-            for rearrange in rearrangers:
-                rearrange()
-            for tensor, values in pairs:
-                self.adapter.from_host(tensor, values)
-            self.zero_gradients()
-
-        return restore
+        return self._whole().copy_into(copies)
 
     def cap_rates(self, number: int, rates: Sequence[float]) -> None:
         self.adapter.cap_rates(self.optimizers[number], rates)
@@ -245,12 +230,8 @@ class ModelState(TrainState[Snapshot]):
         own = (names[id(p)] for p in self.adapter.parameters(self.optimizers[number]))
         return [name.rpartition(".")[0] or name for name in own]
 
-    def _held(self) -> tuple[list[Any], list[Callable[[], None]]]:
-        """Frozen weights are left out, unless an optimizer has them."""
-        held = [self.adapter.held(each) for each in self.optimizers]
-        tensors = [*self.parameters(self.optimizers), *(slot.tensor for slot in self._slots())]
-        tensors += [tensor for own, _ in held for tensor in own]
-        return list({id(each): each for each in tensors}.values()), [each for _, each in held]
+    def _whole(self) -> WholeState:
+        return WholeState(self.adapter, self.optimizers, self._slots())
 
     def expect_masks(self) -> None:
         """Any buffer that has been written since this was first called may have become one."""

@@ -11,7 +11,7 @@ from ...base.errors import quoted
 from ...report.finding import Event, Finding, Point
 from ...report.render.summary import number, plural
 from ...tensors import frameworks
-from ...training.history import Change, Diagnosis, Update
+from ...training.updates import Change, Diagnosis, Update
 from .cause import Code
 
 _SYMPTOMS = {

@@ -1,0 +1,79 @@
+"""What a run's history holds of each update, and what it can conclude."""
+
+from __future__ import annotations
+
+import enum
+import math
+from array import array
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from .gauges import Sizes
+
+
+class Update(NamedTuple):
+    """A size is a largest magnitude. A number that is not known is NaN."""
+
+    step: int
+    loss: float
+    rates: tuple[float, ...]
+    gradient: float
+    """Unscaled, and before any clipping."""
+    applied: float
+    """After clipping."""
+    gradients: Sequence[float] = ()
+    arguments: Sequence[float] = ()
+    weights: Sequence[float] = ()
+    """After the update."""
+    parts: Sequence[tuple[int, Any]] = ()
+    """Under accumulation, each call's step and loss, which may still be on a device."""
+
+    @property
+    def rate(self) -> float:
+        return max(self.rates, key=abs, default=math.nan)
+
+
+def update_of(step: int, rates: tuple[float, ...], sizes: Sizes, *, is_raw: bool) -> Update:
+    """The numbers are the loss, the divisors of clipping and of a scaler, and arguments' sizes.
+
+    Gradients that are ``is_raw`` have yet to be clipped.
+    """
+    loss, clipped_by, scale, *arguments = [
+        x if math.isfinite(x) else math.nan for x in sizes.numbers
+    ]
+    clipped_by = clipped_by if clipped_by >= 1 else 1.0
+    factor = (1.0 if is_raw else clipped_by) / (scale or math.nan)
+    gradient = max(sizes.peaks, default=0.0) * factor
+    gradients = array("f", sizes.peaks if factor == 1 else [each * factor for each in sizes.peaks])
+    return Update(step, loss, rates, gradient, gradient / clipped_by, gradients, arguments)
+
+
+class Change(enum.Enum):
+    """Of the learning rate, as the trouble began."""
+
+    NONE = enum.auto()
+    ROSE = enum.auto()
+    JUMPED = enum.auto()
+    NEGATIVE = enum.auto()
+
+
+class Diagnosis(NamedTuple):
+    is_outlier: bool
+    before: Update
+    """The last that was in order."""
+    updates: Sequence[Update]
+    """From the onset on."""
+    usual: float
+    """The largest gradient before it."""
+    change: Change
+    earlier_rate: float
+    caps: tuple[float, ...]
+    """For each parameter group, a rate that is likely to be safe."""
+    tensor: int | None
+    """The number of the weight that grew first, or whose gradient did."""
+    argument: tuple[int, float] | None
+    """The number of one that was out of scale, and by what factor."""
+
+    @property
+    def since(self) -> int:
+        return self.updates[0].step
