@@ -14,7 +14,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .updates import Change, Diagnosis, Update
+from .updates import Change, Diagnosis, Recent, Update
 
 _KEPT, _WINDOW = 256, 128
 _LAG = 10
@@ -31,9 +31,9 @@ _MOST_OUTLIERS_IN_A_ROW = 3
 class History:
     def __init__(self, weights: Sequence[float]) -> None:
         """``weights`` are their sizes before the first update."""
-        self.updates: collections.deque[Update] = collections.deque(maxlen=_KEPT)
+        self.updates = Recent(_KEPT)
         self._first_weights = weights
-        self._reference: collections.deque[Update] = collections.deque(maxlen=_WINDOW)
+        self._reference = Recent(_WINDOW)
         self._gradients: collections.deque[float] = collections.deque(maxlen=_WINDOW)
         self._losses: collections.deque[float] = collections.deque(maxlen=_WINDOW)
         """These two are the reference's, kept apart to be quick."""
@@ -53,7 +53,9 @@ class History:
         """The outliers in a row that a ``later`` one has met still count."""
         other = copy.copy(self)
         other._outliers = (later or self)._outliers
-        queues = ((k, v) for k, v in vars(self).items() if isinstance(v, collections.deque))
+        queues = (
+            (k, v) for k, v in vars(self).items() if isinstance(v, (collections.deque, Recent))
+        )
         vars(other).update({name: queue.copy() for name, queue in queues})
         return other
 
@@ -140,7 +142,9 @@ class History:
             self._losses.append(update.loss)
 
     def _last(self, count: int) -> list[Update]:
-        return list(itertools.islice(self.updates, max(len(self.updates) - count, 0), None))
+        return [
+            self.updates[n] for n in range(max(len(self.updates) - count, 0), len(self.updates))
+        ]
 
     def _is_raised(self, update: Update) -> bool:
         """Gradients that grow while the loss falls are a run that is getting under way."""

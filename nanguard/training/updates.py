@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import copy
 import enum
+import itertools
 import math
 from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .gauges import Sizes
+
+_HEAD = 8
+"""A row starts with four figures, and with where each of its four vectors ends."""
 
 
 class Update(NamedTuple):
@@ -31,6 +38,43 @@ class Update(NamedTuple):
     @property
     def rate(self) -> float:
         return max(self.rates, key=abs, default=math.nan)
+
+
+class Recent(Sequence[Update]):
+    """The last so many updates, in memory that is taken once and does not grow with the steps."""
+
+    def __init__(self, most: int) -> None:
+        self._rows, self._count = np.zeros((most, 0)), 0
+        self._parts: list[Any] = [()] * most
+
+    def __len__(self) -> int:
+        return min(self._count, len(self._rows))
+
+    def __getitem__(self, index: int) -> Update:  # type: ignore[override]
+        place = range(self._count - len(self), self._count)[index] % len(self._rows)
+        row = self._rows[place]
+        step, loss, gradient, applied, *ends = row[:_HEAD].tolist()
+        bounds = itertools.pairwise([_HEAD, *map(int, ends)])
+        rates, gradients, arguments, weights = (row[a:b].tolist() for a, b in bounds)
+        figures = gradient, applied, gradients, arguments, weights
+        return Update(int(step), loss, tuple(rates), *figures, self._parts[place])
+
+    def append(self, update: Update) -> None:
+        vectors = update.rates, update.gradients, update.arguments, update.weights
+        ends = list(itertools.accumulate(map(len, vectors), initial=_HEAD))
+        if (missing := ends[-1] - self._rows.shape[1]) > 0:
+            self._rows = np.pad(self._rows, ((0, 0), (0, missing)))
+        row = self._rows[place := self._count % len(self._rows)]
+        row[:_HEAD] = update.step, update.loss, update.gradient, update.applied, *ends[1:]
+        for vector, start, end in zip(vectors, ends, ends[1:], strict=False):
+            row[start:end] = vector
+        self._parts[place] = update.parts
+        self._count += 1
+
+    def copy(self) -> Recent:
+        other = copy.copy(self)
+        other._rows, other._parts = self._rows.copy(), self._parts.copy()
+        return other
 
 
 def update_of(step: int, rates: tuple[float, ...], sizes: Sizes, *, is_raw: bool) -> Update:

@@ -132,7 +132,11 @@ def test_a_trace_that_goes_on_prints_only_the_first_symptom(caplog):
     assert (trace.finding.code, caplog.text.count("only a symptom")) == ("diverged", 1)
 
 
-@pytest.mark.parametrize("harm", [lambda x: x, ng.check, torch.distributions.Poisson])
+def refuse(x):
+    return torch.distributions.Poisson(x, validate_args=True)
+
+
+@pytest.mark.parametrize("harm", [lambda x: x, ng.check, refuse])
 def test_any_kind_of_harm_is_put_down_to_the_run(harm):
     def program():
         (run := finite()).play()
