@@ -13,6 +13,9 @@ from .guard.trainers import TrainerGuard
 
 __all__ = ["NanGuardCallback"]
 
+_CAPS = "nanguard"
+"""Where the trainer's state, and so its checkpoints, keep a cap on the learning rate."""
+
 
 class NanGuardCallback(TrainerGuard, transformers.TrainerCallback):  # type: ignore[misc]
     """Guards each training step as ``nanguard.Guard`` does, and takes its options."""
@@ -27,6 +30,7 @@ class NanGuardCallback(TrainerGuard, transformers.TrainerCallback):  # type: ign
         trainer = next((x for x in callers if isinstance(x, transformers.Trainer)), None)
         scaler, owners = getattr(optimizer, "scaler", None), [trainer, state]
         guard = self._start(kwargs["model"], optimizer, scaler, owners)
+        guard.watch.load_caps(*guard.watch.caps_in(state.stateful_callbacks.get(_CAPS, {})))
         if trainer is None:
             guard.why_no_replay = "The step was not replayed, because no Trainer was found."
             return
@@ -49,6 +53,8 @@ class NanGuardCallback(TrainerGuard, transformers.TrainerCallback):  # type: ign
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._end()
+        if self._state is not None and (caps := self._state.watch.caps_as_data()):
+            state.stateful_callbacks[_CAPS] = caps
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._detach()

@@ -300,22 +300,24 @@ def test_lightning_rolls_back_and_its_checkpoint_keeps_the_cap(tmp_path):
     assert run(2, ckpt_path=tmp_path / "last.ckpt") == []
 
 
-def test_transformers_rolls_back(tmp_path):
-    guard, model = ng.transformers.NanGuardCallback(rollbacks=1), tiny()
-    optimizer = torch.optim.AdamW(model.parameters(), 0.003)
-    options = {"use_cpu": True, "save_strategy": "no", "report_to": [], "disable_tqdm": True}
-    trainer = transformers.Trainer(
-        model,
-        transformers.TrainingArguments(tmp_path, max_steps=60, **options),
-        train_dataset=texts(None),
-        callbacks=[guard],
-        optimizers=(optimizer, jump_at(30)(optimizer)),
-    )
-    trainer.train()
-    (warning,) = guard.warnings
-    assert (warning.finding.since, "capped the learning rate at 0.003" in warning.outcome) == (
-        30,
-        True,
-    )
-    tokens = texts(None)[0]["input_ids"][None]
-    assert model.eval()(tokens, labels=tokens).loss < math.log(50)
+def test_transformers_rolls_back_and_its_checkpoint_keeps_the_cap(tmp_path):
+    def run(steps, resume):
+        guard, model = ng.transformers.NanGuardCallback(rollbacks=1), tiny()
+        optimizer = torch.optim.AdamW(model.parameters(), 0.003)
+        options = {"use_cpu": True, "save_steps": 60, "report_to": [], "disable_tqdm": True}
+        trainer = transformers.Trainer(
+            model,
+            transformers.TrainingArguments(tmp_path, max_steps=steps, **options),
+            train_dataset=texts(None),
+            callbacks=[guard],
+            optimizers=(optimizer, jump_at(30)(optimizer)),
+        )
+        trainer.train(resume)
+        tokens = texts(None)[0]["input_ids"][None]
+        assert model.eval()(tokens, labels=tokens).loss < math.log(50)
+        return guard.warnings
+
+    (warning,) = run(60, resume=False)
+    assert warning.finding.since == 30
+    assert "capped the learning rate at 0.003" in warning.outcome
+    assert run(80, resume=True) == []
