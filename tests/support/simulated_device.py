@@ -11,6 +11,7 @@ autograd engine aborts it. So use this in a process of its own.
 import contextlib
 import ctypes
 import functools
+import gc
 from dataclasses import dataclass
 
 import torch
@@ -40,11 +41,16 @@ before_op = []
 
 @contextlib.contextmanager
 def measuring():
+    """Nothing is collected meanwhile: an earlier test's guard would read its last verdict."""
     _meters.append(traffic := Traffic())
+    was_on = gc.isenabled()
+    gc.disable()
     try:
         yield traffic
     finally:
         _meters.pop()
+        if was_on:
+            gc.enable()
 
 
 def _read(size):
