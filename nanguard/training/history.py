@@ -98,6 +98,10 @@ class History:
         if self._raised_for >= (_KEPT - 1 if self.episode else _NEW_NORMAL):
             self._maturing.extend(self._last(self._raised_for))
             self._raised_for = 0
+        # A slow slide raises the reference with it, and so looks calm from step to step.
+        is_unwell = self._slipping_for or rate < 0 or self._is_worse_than_at_first(update.loss)
+        if diagnosis or (is_unwell and self.episode and not self.episode.is_outlier):
+            self._calm_for = 0
         if self._calm_for >= _CALM_AGAIN:
             self.episode = None
         while len(self._maturing) > min(_LAG, self._count // 2):
