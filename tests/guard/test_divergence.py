@@ -40,9 +40,10 @@ def test_a_run_that_blows_up_is_warned_of_once_and_no_op_is_blamed(build):
     guard = guard_of(run := build(), max_consecutive=2)
     with contextlib.suppress(ng.NonFiniteError):
         play(run, guard)
-    (first,) = guard.warnings
+    first, *later = guard.warnings
     assert (first.finding.code, first.finding.op) == (code, "")
     assert first.finding.since in onset
+    assert all(each.step > first.step + 20 for each in later)  # A chaotic run may come back.
     assert {each.finding.code for each in guard.incidents} <= {code}
     assert all(each.finding.op and each.step >= first.step for each in guard.incidents)
     assert "rate_caps" not in guard.state_dict()
