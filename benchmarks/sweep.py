@@ -22,6 +22,12 @@ import nanguard as ng
 _SIZES = [1 << power for power in range(10, 31, 4)]
 _LIST_SIZES, _LIST_LENGTH = [1 << 10, 16 << 10], 1000
 _DTYPES = ("float32", "float16", "bfloat16", "float64", "float8_e4m3fn")
+# Each cuts its tensor from one that has this many times the elements.
+_LAYOUTS: dict[str, tuple[int, Callable[[Any], Any]]] = {
+    "": (1, lambda x: x),
+    ", strided": (2, lambda x: x[::2]),
+    ", half rows": (2, lambda x: x.reshape(-1, 128)[:, :64]),
+}
 _CALLS = ("all_finite", "stats", "unscale_")
 _NOISE = 0.9  # Two runs of one contender differ by up to a tenth here.
 _ROUNDS, _SECONDS_PER_TURN, _FAR = 11, 0.006, 3
@@ -54,14 +60,14 @@ LEGEND = {
 }
 
 
-def _arrays(name: str, size: int, strided: bool) -> tuple[Any, Any]:
-    """A NumPy array and a torch tensor on one piece of memory. Strided is every other element."""
+def _arrays(name: str, size: int, layout: str) -> tuple[Any, Any]:
+    """A NumPy array and a torch tensor on one piece of memory."""
+    spread, cut = _LAYOUTS[layout]
     dtype = np.dtype(getattr(ml_dtypes, name, name))
     block = np.random.default_rng(0).standard_normal(1024 // dtype.itemsize) / 16
-    raw = np.tile(block.astype(dtype).view(np.uint8), (size >> 10) * (1 + strided))
+    raw = np.tile(block.astype(dtype).view(np.uint8), (size >> 10) * spread)
     tensor = torch.from_numpy(raw).clone()  # With torch's own alignment.
-    step = slice(None, None, 1 + strided)
-    return tensor.numpy().view(dtype)[step], tensor.view(getattr(torch, name))[step]
+    return cut(tensor.numpy().view(dtype)), cut(tensor.view(getattr(torch, name)))
 
 
 def _one_tensor(call: str, a: Any, t: Any) -> tuple[Contenders, Contenders]:
@@ -79,7 +85,7 @@ def _one_tensor(call: str, a: Any, t: Any) -> tuple[Contenders, Contenders]:
             "ours": lambda: ng.all_finite(a),
             "np.sum": lambda: ok(a.sum()),
             "np.isf": lambda: np.isfinite(a).all(),
-            "np.dot": lambda: ok(a.dot(a)),
+            **({"np.dot": lambda: ok(a.dot(a))} if a.ndim == 1 else {}),
         }
     if call == "stats":
         return {
@@ -126,6 +132,15 @@ def _timed(call: Callable[[], object], calls: int) -> float:
     return (time.perf_counter() - start) / calls
 
 
+def _wait_for_idle_threads() -> None:
+    """OpenBLAS's threads spin for over 0.1 s after their work, on a core that the next would use."""
+    for _ in range(100):
+        start = time.process_time()
+        time.sleep(_SECONDS_PER_TURN)
+        if time.process_time() - start < _SECONDS_PER_TURN / 10:
+            return
+
+
 def _race(contenders: Contenders, size: int, hopeless: set[str]) -> Cell | None:
     """A peer is ``hopeless`` at 1 GiB if it was far behind both us and the best peer at 64 MiB."""
     first = {}
@@ -137,6 +152,7 @@ def _race(contenders: Contenders, size: int, hopeless: set[str]) -> Cell | None:
         except (RuntimeError, TypeError):  # It has no kernel for this format.
             if name == "ours":
                 raise
+    _wait_for_idle_threads()
     ours = first.pop("ours")
     if not first:
         return None
@@ -152,18 +168,18 @@ def _race(contenders: Contenders, size: int, hopeless: set[str]) -> Cell | None:
             else:
                 calls = max(1, round(_SECONDS_PER_TURN / seconds))
                 samples[name].append(_timed(contenders[name], calls))
-                if name == "np.dot":  # OpenBLAS's threads spin on, and would slow whoever is next.
-                    time.sleep(0.06)
+                if name == "np.dot":
+                    _wait_for_idle_threads()
     medians = {name: statistics.median(times) for name, times in samples.items()}
     ours = medians.pop("ours")
     peer = min(medians, key=medians.__getitem__)
     return Cell(medians[peer] / ours, peer)
 
 
-def _cells(name: str, strided: bool) -> Iterator[tuple[str, Cell | None]]:
+def _cells(name: str, layout: str) -> Iterator[tuple[str, Cell | None]]:
     behind: dict[tuple[str, int], set[str]] = {(c, n): set() for c in _CALLS for n in range(2)}
     for size in _SIZES:
-        array, tensor = _arrays(name, size, strided)
+        array, tensor = _arrays(name, size, layout)
         for call in _CALLS:
             races = list(enumerate(_one_tensor(call, array, tensor)))
             cells = [_race(each, size, behind[call, number]) for number, each in races]
@@ -174,7 +190,7 @@ def _cells(name: str, strided: bool) -> Iterator[tuple[str, Cell | None]]:
         if not ng.all_finite(tensor):
             raise RuntimeError("the values overflowed, so all_finite was timed on an early exit")
     for size in _LIST_SIZES:
-        tensors = [_arrays(name, size, strided)[1] for _ in range(_LIST_LENGTH)]
+        tensors = [_arrays(name, size, layout)[1] for _ in range(_LIST_LENGTH)]
         for call in _CALLS:
             yield call, _race(_many_tensors(call, tensors), size * _LIST_LENGTH, set())
 
@@ -188,9 +204,9 @@ def run() -> None:
     tables: dict[str, dict[str, list[Cell | None]]] = {call: {} for call in _CALLS}
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
-        for name, strided in itertools.product(_DTYPES, (False, True)):
-            row = f"{name.partition('_')[0]}{', strided' * strided}"
-            for call, cell in _cells(name, strided):
+        for name, layout in itertools.product(_DTYPES, _LAYOUTS):
+            row = name.partition("_")[0] + layout
+            for call, cell in _cells(name, layout):
                 tables[call].setdefault(row, []).append(cell)
             print(
                 row,
@@ -216,8 +232,8 @@ def _draw(tables: dict[str, dict[str, list[Cell | None]]], path: str) -> None:
     for axes, (call, table) in zip(figure.subplots(1, 3, sharey=True), tables.items(), strict=True):
         for number, (row, cells) in enumerate(table.items()):
             ratios = [cell.ratio if cell else math.nan for cell in cells[: len(_SIZES)]]
-            style = "--" if "strided" in row else "-"
-            axes.plot(ratios, style, marker=".", color=f"C{number // 2}", label=row)
+            color, style = divmod(number, len(_LAYOUTS))
+            axes.plot(ratios, ("-", "--", ":")[style], marker=".", color=f"C{color}", label=row)
         axes.axhline(1, color="black", linewidth=1)
         axes.set_xticks(range(len(_SIZES)), map(_label, _SIZES), fontsize="small", rotation=30)
         axes.set(title=call, yscale="log")

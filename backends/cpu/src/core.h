@@ -31,6 +31,7 @@ typedef struct {
     bool swap_source, swap_target;
     double factor;
     const uint8_t *byte_map; /* the unscaled form of each pattern, from and to an NG_BYTE type */
+    void *owner;             /* for the caller's own use */
     int ndim;
     ng_axis *axes; /* with room for 2 * (ndim + 1) */
 

@@ -54,18 +54,47 @@ static int64_t skip_clean_rows(const ng_task *task, ng_cursor *cursor) {
     return left;
 }
 
+/* Rows that are too short for the loops over a run, such as those of a slice of columns. */
+static bool has_short_rows(const ng_job *job) {
+    const ng_axis *row = job->run_axes + job->run_ndim - 1;
+    return job->from->mask && !job->swap_source && row->source == ng_element_size(job->from) &&
+           row->extent * row->source >= NG_WIDEST && !ng_source_is_direct(job);
+}
+
+static bool find_in_short_rows(const ng_task *task, ng_cursor *cursor) {
+    const ng_format *format = task->job->from;
+    const int64_t width = cursor->inner->extent, size = ng_element_size(format);
+    for (int64_t left = task->count, count; left; left -= count) {
+        const char *data = task->job->source + cursor->source;
+        int64_t rows = ng_rows_left(cursor, left);
+        count = rows ? rows * width : ng_min(left, ng_row_left(cursor));
+        if (rows ? task->loops->find_mask_in_rows(data, cursor->inner[-1].source, rows, width * size,
+                                                  format->mask, format->lowest)
+                 : find_in_run(task->loops, format, data, count * size))
+            return true;
+        if (rows) ng_advance_rows(cursor, rows);
+        else ng_advance(cursor, count);
+    }
+    return false;
+}
+
 static bool find_in_task(const ng_task *task) {
     const ng_job *job = task->job;
     const ng_format *format = job->from;
     if (!format->mask && format->only_nan < 0 && format->type != NG_LONG_DOUBLE) return false;
 
+    const int size = ng_element_size(format);
+    if (ng_is_one_run(job))
+        return find_in_run(task->loops, format, job->source + task->start * size, task->count * size);
+
     NG_STAGE_ARRAY(char, stage);
     ng_cursor cursor;
     ng_seek(&cursor, job->run_axes, job->run_ndim, task->start);
+    if (has_short_rows(job)) return find_in_short_rows(task, &cursor);
     int64_t left = can_read_gaps(job) ? skip_clean_rows(task, &cursor) : task->count;
     for (int64_t count; (count = left); left -= count) {
         const char *run = ng_read(job, &cursor, &count, stage);
-        if (find_in_run(task->loops, format, run, count * ng_element_size(format))) return true;
+        if (find_in_run(task->loops, format, run, count * size)) return true;
     }
     return false;
 }

@@ -114,14 +114,16 @@ void ng_seek(ng_cursor *cursor, const ng_axis *axes, int ndim, int64_t position)
     }
 }
 
-void ng_advance(ng_cursor *cursor, int64_t count) {
-    int axis = cursor->ndim - 1;
-    move(cursor, axis, count);
+static inline void advance_along(ng_cursor *cursor, int axis, int64_t steps) {
+    move(cursor, axis, steps);
     for (; axis > 0 && cursor->index[axis] == cursor->axes[axis].extent; axis--) {
         move(cursor, axis, -cursor->axes[axis].extent);
         move(cursor, axis - 1, 1);
     }
 }
+
+void ng_advance(ng_cursor *cursor, int64_t count) { advance_along(cursor, cursor->ndim - 1, count); }
+void ng_advance_rows(ng_cursor *cursor, int64_t rows) { advance_along(cursor, cursor->ndim - 2, rows); }
 
 static bool is_direct(const ng_job *job, int64_t stride, int size) {
     int64_t row = job->run_axes[job->run_ndim - 1].extent;

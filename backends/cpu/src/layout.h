@@ -27,6 +27,22 @@ static inline int64_t ng_row_left(const ng_cursor *cursor) {
     return cursor->inner->extent - cursor->index[cursor->ndim - 1];
 }
 
+/* Past whole rows, from the start of one, by no more than ng_rows_left. */
+void ng_advance_rows(ng_cursor *cursor, int64_t rows);
+
+/* How many whole rows, of `count` elements in all or fewer, lie evenly spaced from the cursor on. */
+static inline int64_t ng_rows_left(const ng_cursor *cursor, int64_t count) {
+    int outer = cursor->ndim - 2;
+    if (outer < 0 || cursor->index[outer + 1]) return 0;
+    return ng_min(count / cursor->inner->extent, cursor->axes[outer].extent - cursor->index[outer]);
+}
+
+/* Whether the whole job is one run in native byte order, on each side. Most small tensors are. */
+static inline bool ng_is_one_run(const ng_job *job) {
+    return job->run_ndim == 1 && job->run_axes->source == ng_element_size(job->from) && !job->swap_source &&
+           (!job->to || (job->run_axes->target == ng_element_size(job->to) && !job->swap_target));
+}
+
 /* Fills in the rest of each job, and returns the number of tasks. */
 int64_t ng_plan(ng_job *jobs, int64_t count);
 

@@ -26,6 +26,27 @@ static TARGET bool find_mask(const char *data, int64_t gap, int64_t span, uint64
     return any_bit(seen, mask + lowest);
 }
 
+/* A row's last vector may overlap the one before it, so that no gap is read. */
+static TARGET bool find_mask_in_rows(const char *data, int64_t stride, int64_t rows, int64_t bytes,
+                                     uint64_t mask, uint64_t lowest) {
+    const int64_t quarter = (rows + NG_STREAMS - 1) / NG_STREAMS, last = bytes - WIDTH;
+    const int64_t ahead = (ng_prefetch_distance + bytes - 1) / bytes * stride;
+    /* Where the rows do not divide by four, the streams overlap. */
+    const char *streams[NG_STREAMS];
+    for (int i = 0; i < NG_STREAMS; i++)
+        streams[i] = data + (i * quarter < rows - quarter ? i * quarter : rows - quarter) * stride;
+    u64v seen = {0};
+    for (int64_t row = 0; row < quarter; row++)
+        for (int64_t front = 0; front < bytes; front += WIDTH) {
+            int64_t at = row * stride + (front < last ? front : last);
+            _Pragma("GCC unroll 4") for (int i = 0; i < NG_STREAMS; i++) {
+                if (WIDTH >= 32) __builtin_prefetch((const void *)((uintptr_t)streams[i] + at + ahead));
+                seen |= (load(streams[i] + at) & mask) + lowest;
+            }
+        }
+    return any_bit(seen, mask + lowest);
+}
+
 static TARGET bool find_byte(const char *data, int64_t gap, int64_t span, uint8_t pattern) {
     u64v seen = {0};
     EACH_VECTOR(data, gap, span) seen |= (u64v)((u8v)load(data + at) == pattern);
@@ -146,6 +167,7 @@ SCALE_LOOP(master_bf16, F32_SIGNS)
 const ng_loops PASTE(ng_loops_, NAME) = {
     .name = QUOTE(NAME),
     .find_mask = find_mask,
+    .find_mask_in_rows = find_mask_in_rows,
     .find_byte = find_byte,
     .survey = {survey_f16, survey_bf16, survey_f32, survey_f64},
     .survey_carefully = {carefully_f16, carefully_bf16, carefully_f32, carefully_f64},

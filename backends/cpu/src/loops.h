@@ -31,6 +31,9 @@ typedef struct {
     const char *name;
     /* Whether any value has every bit of `mask` set. Both words repeat once per value. */
     bool (*find_mask)(const char *data, int64_t gap, int64_t span, uint64_t mask, uint64_t lowest);
+    /* The same in `rows` rows of `bytes` each, at least NG_WIDEST, whose starts are `stride` apart. */
+    bool (*find_mask_in_rows)(const char *data, int64_t stride, int64_t rows, int64_t bytes, uint64_t mask,
+                              uint64_t lowest);
     bool (*find_byte)(const char *data, int64_t gap, int64_t span, uint8_t pattern);
     /* Takes every value to be finite; the sum shows if one was not. */
     void (*survey[NG_VECTOR_TYPES])(const char *data, int64_t gap, int64_t span, ng_survey *out);

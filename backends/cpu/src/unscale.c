@@ -7,7 +7,7 @@
 
 static bool scale_by_loop(ng_scale_loop *loop, const ng_job *job, const char *source, char *target,
                           int64_t bytes) {
-    int growth = job->to->size / job->from->size;
+    int growth = job->to->size == job->from->size ? 1 : 2;
     bool found = false;
     ng_sweep sweep = ng_sweep_over(bytes);
     while (ng_next_block(&sweep))
@@ -91,9 +91,46 @@ static bool is_scattered(const ng_job *job) {
            !job->swap_source && !job->swap_target && job->run_axes[job->run_ndim - 1].target != format->size;
 }
 
+/* Rows of whole vectors, such as those of a slice of columns, serve as the loops' four streams. */
+static bool has_short_rows(const ng_job *job) {
+    const ng_axis *row = job->run_axes + job->run_ndim - 1;
+    return job->to == job->from && job->from->type < NG_VECTOR_TYPES && !job->swap_source && !job->swap_target &&
+           job->run_ndim > 1 && row->source == ng_element_size(job->from) && row->target == row->source &&
+           row[-1].target == row[-1].source && row->extent * row->source % NG_WIDEST == 0 &&
+           !ng_source_is_direct(job);
+}
+
+static bool scale_short_rows(const ng_task *task) {
+    const ng_job *job = task->job;
+    ng_scale_loop *loop = task->loops->scale[job->from->type];
+    ng_cursor cursor;
+    ng_seek(&cursor, job->run_axes, job->run_ndim, task->start);
+    const int64_t width = cursor.inner->extent, stride = cursor.inner[-1].source;
+    bool found = false;
+    for (int64_t left = task->count, count; left; left -= count) {
+        const char *source = job->source + cursor.source;
+        char *target = job->target + cursor.target;
+        int64_t rows = ng_rows_left(&cursor, left) / NG_STREAMS * NG_STREAMS;
+        count = rows ? rows * width : ng_min(left, ng_row_left(&cursor));
+        for (int64_t at = 0; at < rows * stride; at += NG_STREAMS * stride)
+            found |= loop(source + at, target + at, stride, width * cursor.inner->source, job->factor);
+        if (rows) {
+            ng_advance_rows(&cursor, rows);
+        } else {
+            found |= scale_run(task->loops, job, source, target, count);
+            ng_advance(&cursor, count);
+        }
+    }
+    return found;
+}
+
 static bool scale_task(const ng_task *task) {
     const ng_job *job = task->job;
+    if (ng_is_one_run(job))
+        return scale_run(task->loops, job, job->source + task->start * ng_element_size(job->from),
+                         job->target + task->start * ng_element_size(job->to), task->count);
     if (is_scattered(job)) return scale_scattered(task);
+    if (has_short_rows(job)) return scale_short_rows(task);
     bool direct = ng_target_is_direct(job), found = false;
     NG_STAGE_ARRAY(char, inputs);
     NG_STAGE_ARRAY(char, outputs);
