@@ -47,6 +47,11 @@ def _start_up() -> None:
     )
     rows = [
         ("import nanguard", f"{imported:.1f}", "< 50", verdict(imported < 50)),
-        ("the first all_finite, which loads the core", f"{first:.1f}", "", ""),
+        (
+            "the first all_finite, which loads the core",
+            f"{first:.1f}",
+            "≤ 40",
+            verdict(first <= 40),
+        ),
     ]
     print_table("Starting, after NumPy's own import", ("what", "ms", "target", ""), rows)

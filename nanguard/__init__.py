@@ -10,7 +10,7 @@ from .base import forks, moved
 
 if TYPE_CHECKING:
     from .auditing import audit
-    from .checks import all_finite, check, scan, stats
+    from .checks import check, scan, stats
     from .devices.protocol import Backend, Buffer, Stats
     from .devices.registry import register_backend
     from .guard import Guard, Incident
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .report.finding import Finding
     from .report.render.results import print_results
     from .scaling import LossScaler, unscale, unscale_
+    from .tensors.finite import all_finite
     from .tracing import explain, trace
 
 __version__ = "0.1.0"
@@ -49,7 +50,8 @@ moved.keep_old_names()
 
 # Each part is imported at its first use.
 _PARTS = {
-    ".checks": ("all_finite", "check", "scan", "stats"),
+    ".tensors.finite": ("all_finite",),
+    ".checks": ("check", "scan", "stats"),
     ".guard": ("Guard", "Incident"),
     ".auditing": ("audit",),
     ".devices.protocol": ("Backend", "Buffer", "Stats"),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import sys
 import warnings
 from typing import NoReturn
@@ -55,6 +54,8 @@ def warn_safely(message: str) -> None:
     try:
         warn(message)
     except Warning:
+        import logging  # Not sooner, or the first check would wait for it.
+
         logging.getLogger("nanguard").warning("nanguard: %s", message)
 
 
