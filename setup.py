@@ -77,6 +77,7 @@ native = Extension(
         "-fno-fast-math",  # After the user's CFLAGS: fast-math would compile the NaN tests away.
         "-fno-math-errno",
         "-ffp-contract=off",
+        "-fno-plt",  # Under the limited API, even counting a reference is a call into Python.
         "-fvisibility=hidden",  # openmp.py may put the module's symbols in the global scope.
     ],
     define_macros=[("Py_LIMITED_API", "0x030B0000")],

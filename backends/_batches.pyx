@@ -8,9 +8,10 @@ interface, one call to that takes the place of five.
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.exc cimport PyErr_Clear
 from cpython.pycapsule cimport PyCapsule_GetPointer
-from libc.stdlib cimport free, malloc, qsort, realloc
+from libc.stdlib cimport free, malloc, realloc
 
 include "dlpack.pxi"
+include "stretches.pxi"
 
 cdef extern from "Python.h":
     # Under the limited API, Cython's own calls would build a tuple each time.
@@ -205,28 +206,21 @@ cdef int64_t dense_count(int ndim, const int64_t *shape, const int64_t *strides)
     return count
 
 
-cdef int by_address(const void *one, const void *other) noexcept nogil:
-    cdef int64_t a = (<Span *>one).address, b = (<Span *>other).address
-    return (a > b) - (a < b)
-
-
 def are_apart(list groups, int64_t address, int64_t size):
     """Whether no two of the tensors share memory, and none holds the bytes at ``address``."""
     cdef Group group
     cdef Py_ssize_t count = 1, i
     for group in groups:
         count += len(group.tensors)
-    cdef Span *spans = <Span *>malloc(count * sizeof(Span))
-    if not spans:
+    cdef Stretch *all = <Stretch *>malloc(2 * count * sizeof(Stretch))
+    if not all:
         raise MemoryError
-    spans[0], count = Span(address, size), 1
+    all[0], count = Stretch(address, address + size), 1
     for group in groups:
         for i in range(len(group.tensors)):
-            spans[count] = Span(group.own[i].address, group.own[i].count * group.size)
+            address = group.own[i].address
+            all[count] = Stretch(address, address + group.own[i].count * group.size)
             count += 1
-    qsort(spans, count, sizeof(Span), by_address)
-    i = 1
-    while i < count and spans[i].address >= spans[i - 1].address + spans[i - 1].count:
-        i += 1
-    free(spans)
-    return i == count
+    cdef bint answer = stretches_are_apart(all, all + count, count)
+    free(all)
+    return answer

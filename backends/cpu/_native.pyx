@@ -1,13 +1,14 @@
 # cython: language_level=3, auto_pickle=False
 """Turns Buffers into jobs for the C core, and runs them with the GIL released."""
 
+cimport cython
 from cpython.exc cimport PyErr_Clear
 from cpython.object cimport PyObject_GenericSetAttr
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from cpython.ref cimport PyObject
 from libc.math cimport isfinite
 from libc.stdint cimport INT64_MAX, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t
-from libc.stdlib cimport free, getenv, llabs, malloc, qsort
+from libc.stdlib cimport free, getenv, llabs, malloc
 from libc.string cimport memcpy, memset, strcmp
 
 
@@ -41,6 +42,7 @@ cdef extern from "core.h" nogil:
         bint swap_source, swap_target
         double factor
         const uint8_t *byte_map
+        void *owner
         int ndim
         ng_axis *axes
         int64_t count, repeats
@@ -68,6 +70,9 @@ cdef extern from "core.h" nogil:
 
 # Below this many bytes, taking the GIL back costs more than the work.
 cdef int64_t LEAST_BYTES_WITHOUT_GIL = 1 << 15
+# A small part of the interpreter's own interval between threads, and too little for the core to ask
+# whether it has been interrupted, which would run signal handlers.
+cdef int64_t MOST_BYTES_WITH_GIL = 1 << 21
 
 cdef dict TYPES = {
     "float16": NG_F16, "bfloat16": NG_BF16, "float32": NG_F32, "float64": NG_F64,

@@ -10,7 +10,8 @@ cdef class Jobs:
     cdef ng_job *jobs
     cdef ng_axis *axes
     cdef Py_ssize_t count, capacity, axes_used, axes_capacity
-    cdef int64_t bytes
+    cdef int64_t bytes  # Exact up to MOST_BYTES_WITH_GIL.
+    cdef bint keeps_gil
     cdef object first_held
     cdef list others_held
     # Room for one tensor, which spares most calls any allocation.
@@ -36,6 +37,7 @@ cdef class Jobs:
             self.others_held.append(owner)
         return 0
 
+    @cython.final
     cdef ng_job *add(self, NativeFormat native, const void *data, int ndim) except NULL:
         """The caller fills in the axes, before it adds another job."""
         cdef Py_ssize_t needed = 2 * (ndim + 1)
@@ -76,21 +78,22 @@ cdef class Jobs:
         for job in self.jobs[:self.count]:
             job.axes = axes
             axes += 2 * (job.ndim + 1)
-            size = job.from_.size
+            size = job.from_.size * job.from_.parts
             for axis in range(job.ndim):
-                size = min(size, LEAST_BYTES_WITHOUT_GIL) * min(job.axes[axis].extent, LEAST_BYTES_WITHOUT_GIL)
-            self.bytes += size
+                size = min(size, MOST_BYTES_WITH_GIL + 1) * min(job.axes[axis].extent, MOST_BYTES_WITH_GIL + 1)
+            self.bytes += min(size, MOST_BYTES_WITH_GIL + 1)
+        self.keeps_gil = self.bytes < LEAST_BYTES_WITHOUT_GIL
 
     cdef int find(self, const ng_settings *settings) except -1:
         cdef int found
-        if self.bytes < LEAST_BYTES_WITHOUT_GIL:
+        if self.keeps_gil:
             return ng_find(settings, self.jobs, self.count)
         with nogil:
             found = ng_find(settings, self.jobs, self.count)
         return found
 
     cdef bint unscale(self, const ng_settings *settings) noexcept:
-        if self.bytes < LEAST_BYTES_WITHOUT_GIL:
+        if self.keeps_gil:
             return ng_unscale(settings, self.jobs, self.count)
         with nogil:
             return ng_unscale(settings, self.jobs, self.count)
@@ -101,7 +104,7 @@ cdef class Jobs:
         cdef int status
         cdef Py_ssize_t i
         try:
-            if self.bytes < LEAST_BYTES_WITHOUT_GIL:
+            if self.keeps_gil:
                 status = ng_stats(settings, self.jobs, self.count, tallies)
             else:
                 with nogil:

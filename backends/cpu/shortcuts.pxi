@@ -2,10 +2,17 @@
 # before any write, whatever is not plainly fine, and leaves that to the frontend.
 
 include "../dlpack.pxi"
+include "overlap.pxi"
 
 cdef extern from "Python.h":
     # Under the limited API, Cython's own calls would build a tuple each time.
     object call "PyObject_CallFunctionObjArgs"(object function, PyObject *argument, PyObject *end)
+    # Cython's `type` would count a reference, which under that API is a call.
+    void *class_of "Py_TYPE"(PyObject *)
+    ctypedef object (*Getter "descrgetfunc")(PyObject *descriptor, PyObject *target, PyObject *cls)
+    void *PyType_GetSlot(void *cls, int slot)
+    enum:
+        Py_tp_descr_get
 
 
 from libc.math cimport INFINITY
@@ -28,11 +35,6 @@ cdef struct Array:
     unsigned int flags
 
 
-cdef struct Span:
-    const char *low
-    const char *high
-
-
 cdef enum:
     NUMPY_WRITABLE = 0x400
     NUMPY_WARNS_ON_WRITE = 31  # The number of the bit, which broadcast_arrays sets.
@@ -45,11 +47,37 @@ cdef enum Purpose:
     FIND, MEASURE, PEAKS, WRITE
 
 
+ctypedef int32_t (*Question)(void *handle, void *answer) noexcept nogil
+
+
+@cython.final
+cdef class Property:
+    """Reads one with no search of the object's classes."""
+
+    cdef object descriptor
+    cdef Getter getter
+
+    def __cinit__(self, descriptor):
+        self.descriptor = descriptor
+        self.getter = <Getter>PyType_GetSlot(class_of(<PyObject *>descriptor), Py_tp_descr_get)
+        if not self.getter:
+            raise TypeError(f"{descriptor!r} is not a property")
+
+    cdef inline object of(self, PyObject *target):
+        return self.getter(<PyObject *>self.descriptor, target, <PyObject *>class_of(target))
+
+
+@cython.final
 cdef class NativeReader:
     cdef const Exchange *exchange
     cdef dict types
     cdef bint is_array, writable
-    cdef object describe, storage, capacity, offset, is_negated, is_tracked, base, written
+    cdef object describe, storage, is_negated, written
+    cdef Property is_tracked, base
+    cdef Py_ssize_t handle
+    cdef Question address, offset, capacity
+    cdef int last_type
+    cdef NativeFormat last_native
 
     def __cinit__(self, reader):
         self.describe, self.writable = reader.describe, reader.writable
@@ -60,16 +88,53 @@ cdef class NativeReader:
         if exchange.major == 1 and exchange.describe:
             self.exchange = exchange
             self.types = {code << 8 | bits: fmt for (code, bits), fmt in own.types.items()}
-            self.storage, self.capacity, self.offset = own.storage, own.capacity, own.offset
-            self.is_negated, self.is_tracked, self.base = own.is_negated, own.is_tracked, own.base
-            self.written = own.written
+            self.storage, self.handle, self.last_type = own.storage, own.extents.handle, -1
+            self.address = <Question><uintptr_t>own.extents.address
+            self.offset = <Question><uintptr_t>own.extents.offset
+            self.capacity = <Question><uintptr_t>own.extents.capacity
+            self.is_negated, self.written = own.is_negated, own.written
+            self.is_tracked, self.base = Property(own.is_tracked), Property(own.base)
+
+    cdef bint is_backed(self, const ng_job *job) noexcept:
+        """Whether the job's tensor is still where it was, with storage for all of its elements."""
+        cdef char *handle = <char *>job.owner + self.handle
+        cdef const char *address
+        cdef int64_t size = job.from_.size * job.from_.parts, reach = size, skipped, room
+        cdef int axis
+        if self.address(handle, &address) or self.offset(handle, &skipped) or self.capacity(handle, &room):
+            return False
+        for axis in range(job.ndim):
+            reach += (job.axes[axis].extent - 1) * job.axes[axis].source
+        # A freed shard keeps its shape, and a wrapper or zero tensor even a storage size.
+        skipped *= size
+        return address == job.source and skipped + reach <= room and <uintptr_t>address > <uintptr_t>skipped
 
 
+@cython.final
 cdef class Gathering(Jobs):
     cdef Purpose purpose
     cdef bint saw_bad_number
     cdef list outlines, tensors
-    cdef NativeReader writer
+    cdef NativeReader lender  # That of ``tensors``, which came through DLPack.
+
+    cdef int secure(self) except -1:
+        """Whether those tensors have memory, which it then keeps from being freed under us.
+
+        Python code could free it, by assigning a tensor's data. To hold a storage costs more than
+        to read 1 KiB, so for brief work we keep the GIL instead, and run no such code until done.
+        """
+        cdef ng_job *job
+        self.keeps_gil = self.bytes <= MOST_BYTES_WITH_GIL
+        if not self.keeps_gil:
+            try:
+                for tensor in self.tensors:
+                    self.hold(call(self.lender.storage, <PyObject *>tensor, NULL))
+            except Exception:
+                return False
+        for job in self.jobs[:self.count]:
+            if job.owner and not self.lender.is_backed(job):
+                return False
+        return True
 
     cdef object result(self, Py_ssize_t number, tuple tally):
         """A peak, or a Stats without the cost of a frozen dataclass's ``__init__``."""
@@ -90,6 +155,7 @@ cdef class Gathering(Jobs):
         return stats
 
 
+@cython.final
 cdef class Shortcuts:
     cdef Engine engine
     cdef object reader_for, last_class, last_dtype
@@ -126,9 +192,10 @@ cdef class Shortcuts:
             job.to, job.target, job.factor = job.from_, <char *>job.source, factor
             for axis in range(job.ndim):
                 job.axes[axis].target = job.axes[axis].source
-        if work.writer is not None:  # First, so that no interrupt can come between the two.
-            call(work.writer.written, <PyObject *>work.tensors, NULL)
-        return work.unscale(&self.engine.settings)
+        cdef bint found = work.unscale(&self.engine.settings)
+        if work.lender is not None:  # It is written in C, so no interrupt can come between the two.
+            call(work.lender.written, <PyObject *>work.tensors, NULL)
+        return found
 
     cdef Gathering gather(self, x, Purpose purpose):
         # From Python, this look-up alone would double the cost of a small check.
@@ -145,12 +212,12 @@ cdef class Shortcuts:
         elif not self.add_nest(work, x, 0):
             return None
         work.seal()
-        return work if work.count else None
+        return work if work.count and (work.lender is None or work.secure()) else None
 
     cdef int add_nest(self, Gathering work, x, int depth) except -1:
-        cls = type(x)
-        if cls is self.last_class:
+        if class_of(<PyObject *>x) == <void *>self.last_class:
             return self.add_tensor(work, x)
+        cls = type(x)
         if cls is list or cls is tuple or cls is dict:
             if depth == DEEPEST:
                 return False
@@ -165,9 +232,12 @@ cdef class Shortcuts:
             return True
         return self.add_tensor(work, x)
 
-    cdef NativeReader reader_of(self, cls):
-        if cls is self.last_class:
+    cdef inline NativeReader reader_of(self, PyObject *x):
+        if class_of(x) == <void *>self.last_class:
             return self.last_reader
+        return self.look_up_reader(type(<object>x))
+
+    cdef NativeReader look_up_reader(self, cls):
         if cls in self.readers:
             reader = self.readers[cls]
         else:
@@ -180,13 +250,15 @@ cdef class Shortcuts:
         return reader
 
     cdef int add_tensor(self, Gathering work, x) except -1:
-        cdef NativeReader reader = self.reader_of(type(x))
+        cdef NativeReader reader = self.reader_of(<PyObject *>x)
         if reader is None or (work.purpose == WRITE and not reader.writable):
             return False
         if reader.is_array:
             native = self.add_array(work, x)
+        elif reader.exchange:
+            native = self.add_exchanged(work, reader, x)
         else:
-            native = self.add_exchanged(work, reader, x) if reader.exchange else None
+            native = None
         if native is None:
             if reader.is_array or work.purpose == WRITE or (buffer := reader.describe(x)) is None:
                 return False
@@ -215,100 +287,44 @@ cdef class Shortcuts:
         return native
 
     cdef NativeFormat add_exchanged(self, Gathering work, NativeReader reader, tensor):
+        """Its memory is not to be touched until ``secure`` has passed it."""
         cdef DLTensor info
         cdef int axis
         cdef PyObject *pointer = <PyObject *>tensor
-        cdef int64_t size, skipped, room, reach = 1
         cdef NativeReader owner
+        if work.lender is not None and work.lender.exchange != reader.exchange:
+            return None
         if work.purpose == MEASURE and call(reader.is_negated, pointer, NULL):
             return None
         if work.purpose == WRITE:
-            if getattr(tensor, reader.is_tracked) or (work.writer is not None and work.writer is not reader):
+            if reader.is_tracked.of(pointer):
                 return None
-            if (base := getattr(tensor, reader.base)) is not None:
-                if (owner := self.reader_of(type(base))) is None or not owner.writable:
+            if (base := reader.base.of(pointer)) is not None:
+                if (owner := self.reader_of(<PyObject *>base)) is None or not owner.writable:
                     return None
-        try:
-            # The storage is what is held: assigning the tensor's data would free it under us.
-            storage = call(reader.storage, pointer, NULL)
-            room = call(reader.capacity, <PyObject *>storage, NULL)
-            skipped = call(reader.offset, pointer, NULL)
-        except Exception:
-            return None
+        if work.lender is None:
+            work.lender, work.tensors = reader, []
         # Last, since its shape and strides are lent only until Python code runs again.
         if reader.exchange.describe(pointer, &info):
             PyErr_Clear()
             return None
         if info.device_type != DLPACK_CPU or info.lanes != 1 or info.ndim > NG_MAX_AXES:
             return None
-        if (fmt := reader.types.get(info.code << 8 | info.bits)) is None or (info.ndim and not info.strides):
+        if info.ndim and not info.strides:
             return None
-        cdef NativeFormat native = self.engine.formats.get(fmt)
-        if native is None:  # Making it runs Python code.
-            self.engine.native(fmt)
-            return self.add_exchanged(work, reader, tensor)
+        if (info.code << 8 | info.bits) != reader.last_type:
+            if (fmt := reader.types.get(info.code << 8 | info.bits)) is None:
+                return None
+            if (known := self.engine.formats.get(fmt)) is None:  # Making it runs Python code.
+                self.engine.native(fmt)
+                return self.add_exchanged(work, reader, tensor)
+            reader.last_type, reader.last_native = info.code << 8 | info.bits, known
         for axis in range(info.ndim):
             if info.shape[axis] <= 0 or info.strides[axis] < 0:
                 return None
-            reach += (info.shape[axis] - 1) * info.strides[axis]
-        # A freed shard keeps its shape, and a wrapper or zero tensor even a storage size.
-        size = info.bits // 8
-        info.data += info.byte_offset
-        if (skipped + reach) * size > room or <uintptr_t>info.data <= <uintptr_t>(skipped * size):
-            return None
-        cdef ng_job *job = work.add(native, info.data, info.ndim)
+        cdef ng_job *job = work.add(reader.last_native, info.data + info.byte_offset, info.ndim)
         for axis in range(info.ndim):
-            job.axes[axis] = ng_axis(info.shape[axis], info.strides[axis] * size, 0, 0)
-        work.hold(storage)
-        if work.purpose == WRITE:
-            if work.writer is None:
-                work.writer, work.tensors = reader, []
-            work.tensors.append(tensor)
-        return native
-
-
-cdef int by_start(const void *one, const void *other) noexcept nogil:
-    return ((<Span *>one).low > (<Span *>other).low) - ((<Span *>one).low < (<Span *>other).low)
-
-
-cdef int are_apart(const ng_job *jobs, Py_ssize_t count) except -1:
-    """Whether it is plain that no two elements, of one tensor or of two, share memory."""
-    cdef Span one
-    cdef Py_ssize_t i
-    if count == 1:
-        return spans_once(jobs, &one)
-    cdef Span *spans = <Span *>allocated(count * sizeof(Span))
-    try:
-        for i in range(count):
-            if not spans_once(jobs + i, spans + i):
-                return False
-        qsort(spans, count, sizeof(Span), by_start)
-        for i in range(1, count):
-            if spans[i].low < spans[i - 1].high:
-                return False
-        return True
-    finally:
-        free(spans)
-
-
-cdef bint spans_once(const ng_job *job, Span *span) noexcept:
-    """Each axis must step over all that the axes with smaller strides reach."""
-    cdef int64_t size = job.from_.size * job.from_.parts, reach, stride
-    cdef int axis, other
-    span.low, span.high = job.source, job.source + size
-    for axis in range(job.ndim):
-        if job.axes[axis].extent == 0:
-            return False
-        if job.axes[axis].extent == 1:
-            continue
-        reach, stride = size, job.axes[axis].source
-        for other in range(job.ndim):
-            if other != axis and llabs(job.axes[other].source) <= llabs(stride):
-                reach += llabs(job.axes[other].source) * (job.axes[other].extent - 1)
-        if llabs(stride) < reach:
-            return False
-        if stride < 0:
-            span.low += stride * (job.axes[axis].extent - 1)
-        else:
-            span.high += stride * (job.axes[axis].extent - 1)
-    return True
+            job.axes[axis] = ng_axis(info.shape[axis], info.strides[axis] * (info.bits // 8), 0, 0)
+        job.owner = pointer
+        work.tensors.append(tensor)
+        return reader.last_native

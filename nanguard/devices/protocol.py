@@ -196,23 +196,34 @@ class Stats:
     first_bad: Index | None
 
 
+class Extents(NamedTuple):
+    """Addresses of C functions, ``int32_t (void *handle, T *answer)``, that return 0 on success."""
+
+    handle: int
+    """Where a tensor's handle points, in bytes from the start of its Python object."""
+    address: int
+    """Of a tensor's first element."""
+    offset: int
+    """Of a tensor in its storage, in elements, as an ``int64_t``."""
+    capacity: int
+    """Of a tensor's storage, in bytes, as an ``int64_t``."""
+
+
 class Exchange(NamedTuple):
     """DLPack's C interface to a class of tensors, and how to ask what DLPack does not say."""
 
     capsule: Any
     types: Mapping[tuple[int, int], Format]
     """By DLPack's code and number of bits."""
+    extents: Extents
     storage: Callable[[Any], Any]
-    capacity: Callable[[Any], int]
-    """Of a storage, in bytes."""
-    offset: Callable[[Any], int]
-    """Of a tensor in its storage, in elements."""
     is_negated: Callable[[Any], bool]
-    is_tracked: str
-    """The attribute that is true of a tensor that may be a weight."""
-    base: str
-    """The attribute that holds the tensor of which this is a view."""
+    is_tracked: object
+    """The class's property that is true of a tensor that may be a weight."""
+    base: object
+    """The class's property that gives the tensor of which this is a view."""
     written: Callable[[list[Any]], object]
+    """Told of a write afterwards. It must be a builtin, which no interrupt can cut short."""
 
 
 class Reader(NamedTuple):

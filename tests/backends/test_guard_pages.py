@@ -13,6 +13,7 @@ import nanguard as ng
 from nanguard import testing
 from nanguard.devices import registry
 from nanguard.devices.formats import FORMATS
+from nanguard.tensors import fast_path
 from nanguard_backends.cpu import CpuBackend, _native
 from support import assert_same_values, assert_stats, unscaled, values
 from support.arrays import EVERY
@@ -90,3 +91,50 @@ def test_scattered_elements_that_reach_the_edge(put, name):
         assert not ng.unscale_(whole[::step], 3.0)
         plain[::step] = unscaled(plain[::step], 3.0)
         assert_same_values(whole, plain)
+
+
+# Rows of under one vector, of whole vectors, and of neither; the last shape is shared among threads.
+SLICES = [(1, 2, 64), (1, 3, 17), (1, 5, 3), (3, 7, 32), (2, 9, 65), (3, 1031, 96)]
+
+
+@pytest.mark.parametrize("name", ["float8_e5m2", "float16", "float32", "float64", "complex64"])
+@pytest.mark.usefixtures("backend")
+def test_a_slice_of_columns_is_read_and_written_and_its_gaps_are_not(put, name):
+    dtype = FORMATS[name].dtype
+    for (blocks, rows, width), side in itertools.product(SLICES, (0, 1)):
+        inside = np.s_[:, 1:, -width:] if side else np.s_[:, :-1, :width]
+        plain = np.full((blocks, rows + 1, width + 5), np.nan, dtype)
+        plain[inside] = values((blocks, rows, width), dtype=dtype)
+        whole = put(plain)
+        part = whole[inside]
+        assert ng.all_finite(part)
+        for place in itertools.product(*({0, n // 2, n - 1} for n in part.shape)):
+            part[place] = np.inf
+            assert not ng.all_finite(part), place
+            part[place] = plain[inside][place]
+        assert not ng.unscale_(part, 3.0)
+        plain[inside] = unscaled(plain[inside], 3.0)
+        assert_same_values(whole, plain)
+        part[-1, 1, -1] = np.nan
+        assert ng.unscale_(part, 3.0)
+
+
+@pytest.mark.parametrize("count", [1, 300, 3000], ids=["one", "with the GIL", "without"])
+@pytest.mark.usefixtures("backend")
+def test_torch_tensors_by_the_shortcut(put, count):
+    torch = pytest.importorskip("torch")
+    plain = values((count, 251))
+    whole = put(plain)
+    order = np.random.default_rng(0).permutation(count)
+    tensors = [torch.from_numpy(whole[row]) for row in order]
+    assert fast_path.all_finite(tensors) is True
+    assert fast_path.peaks(tensors) == np.abs(plain[order]).max(axis=1).tolist()
+    assert_stats(fast_path.stats(tensors)[-1], plain[order[-1]])
+    assert fast_path.unscale_([*tensors, tensors[count // 2][-1:]], 3.0) is None
+    freed = torch.ones(9)[2:]
+    freed.untyped_storage().resize_(32)
+    assert fast_path.unscale_([*tensors, freed], 3.0) is None
+    assert fast_path.unscale_(tensors, 3.0) is False
+    assert_same_values(whole, unscaled(plain, 3.0))
+    whole[-1, -1] = np.nan
+    assert fast_path.all_finite(tensors) is False

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.utils import backend_registration
 
-from nanguard.frameworks.torch import memory
+from nanguard.frameworks.torch import native
 from nanguard_backends._batches import Sorter, are_apart
 from support import run
 
@@ -18,7 +18,7 @@ SIZES = {torch.float32: 4, torch.float16: 2, torch.bfloat16: 2}
 
 @pytest.fixture(params=["methods", "dlpack"])
 def sort(request):
-    capsule = memory.exchange_capsule() if request.param == "dlpack" else None
+    capsule = native.exchange_capsule() if request.param == "dlpack" else None
     if request.param == "dlpack" and capsule is None:
         pytest.skip("this torch has no C interface to DLPack")
     classes = torch.Tensor, torch.nn.Parameter, torch.UntypedStorage

@@ -10,10 +10,9 @@ from typing import Any
 import torch
 
 from ...base.errors import UnreadableError
-from ...base.private import Missing
 from ...devices import registry
 from ...devices.formats import Format
-from ...devices.protocol import Buffer, Exchange, Reader, Verdict
+from ...devices.protocol import Buffer, Reader, Verdict
 from ...tensors.adapter import (
     NO_ATTRIBUTES,
     Adapter,
@@ -25,9 +24,8 @@ from ...tensors.adapter import (
     gradient_members,
     model_members,
 )
-from ...tensors.foreign import dlpack
 from ...tensors.views import Shard, View
-from . import attributes, batches, compat, memory, operators, quantized
+from . import attributes, batches, compat, memory, native, operators, quantized
 
 _LABELS = (torch.dtype, torch.device)  # As in the state_dict of a quantized model.
 
@@ -169,7 +167,7 @@ class TorchAdapter(Adapter):
     def reader(self, cls: type) -> Reader | None:
         if cls not in memory.PLAIN_CLASSES:
             return None
-        return Reader(memory.plain, _exchange(), writable=cls is torch.Tensor)
+        return Reader(memory.plain, native.exchange(), writable=cls is torch.Tensor)
 
     def find_on_devices(self, tensors: Any) -> tuple[list[Verdict], Sequence[Any]]:
         return batches.find(tensors)
@@ -184,24 +182,6 @@ class TorchAdapter(Adapter):
         distributed = torch.distributed
         running = distributed.is_available() and distributed.is_initialized()
         return int(distributed.get_rank()) if running else None
-
-
-def _exchange() -> Exchange | None:
-    if (capsule := memory.exchange_capsule()) is None or isinstance(compat.base_of, Missing):
-        return None
-    # torch gives its placeholders, such as int4, the codes of int8 and uint8.
-    types = {key: fmt for key, fmt in dlpack.TYPES.items() if fmt.name not in ("int8", "uint8")}
-    return Exchange(
-        capsule,
-        types,
-        storage=torch.Tensor.untyped_storage,
-        capacity=torch.UntypedStorage.nbytes,
-        offset=torch.Tensor.storage_offset,
-        is_negated=torch.Tensor.is_neg,
-        is_tracked="requires_grad",
-        base=compat.BASE,
-        written=compat.increment_version,
-    )
 
 
 def _workable(part: Any) -> Any:

@@ -16,7 +16,7 @@ from ...base.private import Missing
 from ...devices import registry
 from ...devices.protocol import Batch, Buffer, TakesBatches, Verdict, defines
 from ...devices.verdicts import any_of
-from . import compat, memory, operators
+from . import compat, memory, native, operators
 
 _SIZES = {dtype: dtype.itemsize for dtype in operators.FLOATS}
 _UNBATCHED = ("cpu", "meta", *memory.OPAQUE)
@@ -119,6 +119,6 @@ def _native() -> tuple[Any, Any] | None:
         module = importlib.import_module("nanguard_backends._batches")
     except ImportError:
         return None
-    capsule = memory.exchange_capsule()
+    capsule = native.exchange_capsule()
     classes = torch.Tensor, torch.nn.Parameter, torch.UntypedStorage
     return module, module.Sorter(*classes, _SIZES, compat.BASE, _UNBATCHED, capsule)

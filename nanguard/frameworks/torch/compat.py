@@ -30,6 +30,9 @@ base_of = _find(
 )
 BASE = "_base"
 """For the CPU backend, which reads it by name."""
+implementation_of = _find("torch:Tensor._cdata.__get__", otherwise=always(None))
+"""The address of its ``TensorImpl``."""
+EXTENSION_FILE = _find("torch:_C.__file__", otherwise=None)
 increment_version = _find(
     "torch:_C._increment_version", otherwise=torch.autograd.graph.increment_version
 )

@@ -92,12 +92,6 @@ def dense(tensor: Any, on_cpu: bool = False) -> Buffer:
     return buffer
 
 
-def exchange_capsule() -> Any:
-    """DLPack's C interface to tensors. An older torch has none, or has an address."""
-    capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
-    return capsule if type(capsule).__name__ == "PyCapsule" else None
-
-
 def stream_of(device: Any) -> int:
     return int(compat.raw_stream(device.index)) if device.type == "cuda" else 0
 
