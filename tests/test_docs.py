@@ -69,7 +69,7 @@ def names_in(cell):
 
 
 def test_the_table_of_codes_is_whole():
-    assert [names_in(code)[0] for code, _ in table("tracing.md", "Code")] == list(Code)
+    assert [names_in(code)[0] for code, _ in table("findings.md", "Code")] == list(Code)
 
 
 def test_the_table_of_states_is_the_policys():
