@@ -1,4 +1,4 @@
-"""The figures of docs/float16.md: plans for two T5 models and an autoencoder, tried on new inputs.
+"""The figures of docs/float16-plans.md: plans for two T5s and an autoencoder, on new inputs.
 
 python benchmarks/float16.py
 """
