@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 
@@ -77,13 +78,25 @@ def test_a_closed_pipe_is_quiet():
     os.close(writer)
 
 
-def test_the_demo_overflows_and_then_survives_with_numpy_alone():
+def test_the_demo_overflows_recovers_and_rolls_back_with_numpy_alone():
     code = "from nanguard.cli import main; sys.exit(main(['demo']))"
-    first, second = run_python(NO_FRAMEWORKS + code).stdout.split("\n2. ")
-    assert "NonFiniteError" in first
-    assert "first bad" in first
-    assert "Inf from matmul" in first
-    assert "the largest float16 is 65504" in first
-    rows = [line.split() for line in second.splitlines() if line.strip()[:1].isdigit()]
-    assert float(rows[-1][1]) < float(rows[0][1]) / 50
-    assert int(rows[-1][3]) > 0
+    result = run_python(NO_FRAMEWORKS + code)
+    assert (result.returncode, result.stderr) == (0, "")
+    overflow, recovery, rollback = re.split(r"^[23]\. ", result.stdout, flags=re.M)
+    assert "Inf from matmul" in overflow
+    assert "the largest float16 is 65504" in overflow
+
+    first, *_, last = rows_of_numbers(recovery)
+    assert last[1] < first[1] / 50
+    assert last[3] > 0
+
+    assert "The run diverged" in rollback
+    assert "rollback 1 of 3" in rollback
+    first, at_the_jump, *_, last = rows_of_numbers(rollback)
+    assert at_the_jump[1] == at_the_jump[2], "the two runs are the same one until then"
+    assert np.isnan(last[1])
+    assert last[2] < first[2] / 50
+
+
+def rows_of_numbers(text):
+    return [list(map(float, row.split())) for row in re.findall(r"^ +\d+ .*", text, re.M)]
