@@ -42,11 +42,19 @@ def audit(
     verbose: bool = True,
     group: Any = None,
 ) -> Audit:
-    """Runs ``step(model, batch)`` on each batch, in eval mode, and says which give NaN or Inf.
+    """Run a model over its data in eval mode, and say which batches give NaN or Inf, and why.
 
-    ``loaders`` is one iterable of batches, a list of them, or a mapping by name. ``step`` may
-    return nested metrics; by default it calls the model. With torch.distributed initialised, the
-    ranks of ``group`` (by default, all) must call this together, and get one merged result.
+    Args:
+        model: A model, or any function of a batch.
+        loaders: One iterable of batches, a list of those, or a mapping from names to them.
+        step: A function ``step(model, batch)`` that returns the loss or a dict of metrics. The
+            default calls the model.
+        max_batches: The most batches to take from each loader.
+        callbacks: Objects with any of the methods ``on_run_start``, ``on_batch_start``,
+            ``on_batch_end`` and ``on_run_end``.
+        verbose: Print the progress, and then the results.
+        group: The torch.distributed process group, by default all ranks. Every rank in it must call
+            this, and all get one merged result.
     """
     named = batches.named_loaders(loaders)
     if max_batches is not None:

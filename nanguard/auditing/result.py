@@ -25,9 +25,12 @@ Samples = Mapping[int, Sequence[int]]
 
 
 class Headroom(NamedTuple):
+    """How close the largest output of any layer came to overflowing float16."""
+
     layer: str
+    """The name of the layer with the largest output."""
     largest: float
-    """The largest magnitude that it put out."""
+    """The largest magnitude in that output."""
 
     @property
     def factor(self) -> float:
@@ -61,24 +64,28 @@ class Totals:
 
 @dataclass(frozen=True)
 class LoaderAudit:
-    """``metrics`` and ``headroom`` are over the good batches.
-
-    ``bad_samples`` has, for each bad batch, the rows that are to blame where that can be told.
-    Each rank numbers its own batches; ``ranks`` has the ``bad_samples`` of each that had any.
-    """
+    """What ``audit`` found in one data loader."""
 
     batches: int
+    """How many batches were run."""
     bad_batches: list[int]
+    """The indices of those that gave NaN or Inf."""
     bad_samples: Samples
+    """For each bad batch, the rows that are to blame, where that can be told."""
     metrics: Mapping[str, float]
+    """The mean of each metric over the good batches."""
     finding: Finding | None
+    """The operation at fault in the first bad batch, and the cause."""
     note: str
     """Why a failure has no finding."""
     headroom: Headroom | None
+    """How close the good batches came to overflowing float16, if the layers could be watched."""
     ranks: Mapping[int, Samples]
+    """The ``bad_samples`` of each rank that had any. Each rank numbers its own batches."""
 
     @property
     def ok(self) -> bool:
+        """Whether no batch was bad."""
         return not self.bad_batches
 
 
@@ -107,14 +114,14 @@ def merged(parts: Mapping[int | None, Totals]) -> LoaderAudit:
 
 
 class Audit(Mapping[Hashable, LoaderAudit]):
-    """A read-only mapping from each loader's name, or place in the list, to its results."""
+    """What ``audit`` returns: a mapping from each loader's name or index to its ``LoaderAudit``."""
 
     def __init__(self, loaders: Mapping[Hashable, LoaderAudit]) -> None:
         self._loaders = dict(loaders)
 
     @property
     def ok(self) -> bool:
-        """No batch of any loader was bad."""
+        """Whether no batch of any loader was bad."""
         return all(each.ok for each in self.values())
 
     def __getitem__(self, name: Hashable) -> LoaderAudit:
@@ -130,12 +137,12 @@ class Audit(Mapping[Hashable, LoaderAudit]):
         raise TypeError("the truth of an Audit is ambiguous; use audit.ok")
 
     def to_json(self) -> str:
-        """Strict JSON, with a version."""
+        """Return it as strict JSON text, with a format version."""
         loaders = {str(name): _to_data(each) for name, each in self.items()}
         return json.dumps({"version": VERSION, "ok": self.ok, "loaders": loaders}, allow_nan=False)
 
     def print(self, *, file: IO[str] | None = None) -> None:
-        """In a distributed run, only rank zero prints."""
+        """Print it to ``file``, or to standard output. Only rank zero prints."""
         if not frameworks.rank():
             display.show(self._document(document.terminal_width(file)), file)
 
