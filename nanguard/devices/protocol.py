@@ -22,20 +22,24 @@ Index = tuple[int, ...]
 
 
 class Buffer(NamedTuple):
-    """Strided memory on one device."""
+    """Describes a tensor's memory to a backend: its address, dtype, shape, strides and device."""
 
     address: int
-    """Of the element whose indices are all 0."""
+    """The address of the element whose indices are all 0."""
     format: Format
+    """The number format of the elements. ``format.dtype`` is its NumPy dtype."""
     shape: tuple[int, ...]
+    """The length of each axis."""
     strides: tuple[int, ...]
-    """In bytes. They may be negative or 0."""
+    """The step along each axis, in bytes. It may be negative or 0."""
     owner: Any
     """The array that the memory belongs to, or whatever else keeps it alive."""
     writable: bool = False
+    """Whether the memory may be written."""
     device: str = "cpu"
+    """Where the memory is, such as ``"cpu"`` or ``"cuda:1"``."""
     swapped: bool = False
-    """The bytes of each number are in the other order from this machine's."""
+    """Whether the bytes of each number are in the other order from this machine's."""
     stream: int = 0
     """The queue on which the owner's work is ordered, on a device that has several."""
     handle: Hashable = None
@@ -43,11 +47,12 @@ class Buffer(NamedTuple):
 
     @property
     def numel(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @classmethod
     def from_array(cls, array: NDArray[Any]) -> Buffer:
-        """A NumPy array's memory."""
+        """Describe the memory of ``array``, a NumPy array, without copying it."""
         dtype = array.dtype
         fmt = format_of(dtype)
         if fmt is None:
@@ -72,7 +77,20 @@ class Buffer(NamedTuple):
         writable: bool = True,
         stream: int = 0,
     ) -> Buffer:
-        """A device's array. With no ``address``, it is taken to share memory with no other."""
+        """Describe an array that is on a device.
+
+        Args:
+            owner: The array, which keeps the memory alive.
+            device: Where it is, such as ``"cuda:1"``.
+            dtype: The NumPy dtype of its elements.
+            shape: The length of each axis.
+            strides: In bytes. The default is contiguous, in row-major order.
+            address: That of the first element. Without it, the array is taken to share memory with
+                no other.
+            handle: The allocation that ``address`` counts from, on a device that has no pointers.
+            writable: Whether the memory may be written.
+            stream: The queue on which the array's work is ordered, if the device has several.
+        """
         sample = cls.from_array(np.empty(0, dtype))
         if address is None:
             address, handle = 0, id(owner) if handle is None else handle
@@ -82,7 +100,7 @@ class Buffer(NamedTuple):
         return cls(*place, owner, writable, device, sample.swapped, stream, handle)
 
     def view_of(self, copy: NDArray[np.uint8]) -> NDArray[Any]:
-        """These elements, within a host copy of the bytes between ``bounds()``."""
+        """View these elements within ``copy``, a host copy of the bytes between ``bounds()``."""
         low, high = self.bounds()
         if copy.nbytes != high - low or not copy.flags.c_contiguous:
             raise ValueError(f"the copy must be {high - low} contiguous bytes")
@@ -175,25 +193,34 @@ _Tally = Tally  # For use inside Backend, which has an attribute of that name.
 
 @dataclass(frozen=True, slots=True)
 class Stats:
-    """The figures of one tensor.
+    """The counts, range and mean of one tensor's values.
 
-    ``min``, ``max`` and ``mean`` are over the finite values, and ``None`` if there are none.
-    ``first_bad`` is the index of the first NaN or Inf in row-major order. A complex element
-    counts once, by its magnitude. For a sparse or masked tensor, ``numel`` and the other
-    figures cover the stored or unmasked values.
+    A complex element counts once, by its magnitude. For a sparse or masked tensor, ``numel`` and
+    the other figures cover the stored or unmasked values.
     """
 
     dtype: str
+    """The name of the dtype, such as ``"bfloat16"``."""
     shape: tuple[int, ...]
+    """The length of each axis."""
     device: str
+    """Where the tensor is, such as ``"cpu"``."""
     numel: int
+    """The number of elements."""
     num_nan: int
+    """How many are NaN."""
     num_inf: int
+    """How many are Inf or -Inf."""
     num_zero: int
+    """How many are exactly 0."""
     min: float | None
+    """The least finite value, or ``None`` if no value is finite."""
     max: float | None
+    """The greatest finite value, or ``None``."""
     mean: float | None
+    """The mean of the finite values, or ``None``."""
     first_bad: Index | None
+    """The index of the first NaN or Inf in row-major order, or ``None``."""
 
 
 class Extents(NamedTuple):
@@ -298,72 +325,74 @@ class TakesBatches(Protocol):
 class Backend:
     """Works on the memory of one kind of device. Subclass it to add a device.
 
-    Only ``to_host`` is needed to check tensors, and ``from_host`` to unscale them. Each of the
-    three operations that a subclass does not define is done on a host copy.
+    Only ``to_host`` is needed to check tensors, and ``from_host`` to unscale them. If a subclass
+    does not define ``find_nonfinite``, ``stats`` or ``unscale``, that is done on a host copy.
     """
 
     protocol: ClassVar[int]
     """Set it to 1, the version of this interface."""
     name: str
+    """The name that ``nanguard backends`` lists and ``NANGUARD_BACKEND`` selects."""
     device: str
     """The kind of device, such as ``"cuda"``. Its buffers may be on ``"cuda:1"``."""
 
     takes_views: ClassVar[bool] = False
-    """It goes by a buffer's address and strides, never its owner, and so can copy part of one."""
+    """Whether it reads by address and strides alone, and so can copy part of a buffer."""
     Tally: ClassVar[type[_Tally]] = Tally
+    """The named tuple of counts that ``stats`` returns for each buffer."""
 
     # An array type of its own
 
     def owns(self, cls: type) -> bool:
-        """Whether ``as_buffer`` takes arrays of this class."""
+        """Whether ``as_buffer`` takes arrays of the class ``cls``."""
         return False
 
     def as_buffer(self, array: Any) -> Buffer:
-        """Describe an array, with ``Buffer.on_device``."""
+        """Describe the memory of ``array``, with ``Buffer.on_device``."""
         raise NotImplementedError
 
     def from_numpy(self, values: NDArray[Any]) -> Any:
-        """A new array on the device, for the conformance suite and for ``empty_like``."""
+        """Copy ``values`` to a new device array, for the conformance suite and ``empty_like``."""
         raise NotImplementedError
 
     def empty_like(self, buffer: Buffer, dtype: np.dtype[Any]) -> Any:
-        """A new array on the buffer's device and of its shape, for the result of ``unscale``."""
+        """A new array of ``dtype`` with the device and shape of ``buffer``, for ``unscale``."""
         return self.from_numpy(np.zeros(buffer.shape, dtype))
 
     # Copies
 
     def to_host(self, buffer: Buffer) -> NDArray[Any]:
-        """The values, with the buffer's shape and dtype."""
+        """The values of ``buffer`` as a NumPy array, with its shape and dtype."""
         raise NotImplementedError
 
     def from_host(self, values: NDArray[Any], buffer: Buffer) -> None:
-        """Write values of the buffer's shape and dtype into it."""
+        """Write ``values`` into ``buffer``. They have its shape and dtype."""
         raise NotImplementedError
 
     # Operations
 
     def accepts(self, buffer: Buffer) -> bool:
-        """Whether the operations take this buffer. Any other goes through the host."""
+        """Whether the operations take ``buffer``. If not, it is copied to the host."""
         return True
 
     def accepts_scale(self, scale: Buffer) -> bool:
-        """Whether ``unscale`` takes this one-element buffer in place of a number."""
+        """Whether ``unscale`` takes ``scale``, a one-element buffer, in place of a number."""
         return False
 
     def find_nonfinite(self, buffers: Sequence[Buffer]) -> Verdict:
-        """Whether any element of any buffer is NaN or Inf."""
+        """Whether any element of ``buffers`` is NaN or Inf."""
         raise NotImplementedError
 
     def stats(self, buffers: Sequence[Buffer]) -> list[_Tally]:
-        """One tally for each buffer."""
+        """One ``Tally`` for each of ``buffers``."""
         raise NotImplementedError
 
     def unscale(self, sources: Sequence[Buffer], targets: Sequence[Buffer], scale: Any) -> Verdict:
-        """Write each source times ``1 / scale`` to its target; tell whether any is non-finite.
+        """Write ``sources`` times ``1 / scale`` to ``targets``; tell whether any is NaN or Inf.
 
-        A target has its source's shape, and either its format or float32 parts. It is the
-        source itself or shares no memory with any other buffer. Formats of up to four bytes
-        are multiplied in float32.
+        A target has its source's shape, and either its format or float32 (complex64 for a complex
+        source). It is the source itself or shares no memory with any other buffer. Formats of up to
+        four bytes are multiplied in float32.
         """
         raise NotImplementedError
 
@@ -380,9 +409,11 @@ class Backend:
     # For `nanguard backends`
 
     def instruction_set(self) -> str:
+        """What ``nanguard backends`` shows as the instruction set in use."""
         return "-"
 
     def threads(self) -> str:
+        """What ``nanguard backends`` shows as the number of threads."""
         return "-"
 
 

@@ -115,7 +115,7 @@ def _validated(backend: object, name: str | None = None) -> Backend:
 
 
 def register_backend(backend: Backend | type[Backend]) -> None:
-    """Add a backend to this process, as a package does through an entry point."""
+    """Add ``backend``, a ``Backend`` or its class, to this process, as an installed plugin does."""
     try:
         instance = _validated(backend() if isinstance(backend, type) else backend)
         if any(entry.name.lower() == instance.name.lower() for entry in entries()):
