@@ -28,10 +28,21 @@ from .master_weights import MasterWeights
 class GradScaler(torch.amp.GradScaler):  # type: ignore[misc]
     """Replaces ``torch.amp.GradScaler``, and departs from it in three ways.
 
-    It flags an overflow that the unscale itself makes. It warns once when the scale falls below
-    1, and raises ``NonFiniteError`` below ``min_scale``. It takes float16 gradients through
-    ``MasterWeights``. With torch.distributed initialised, the ranks of ``group`` (by default,
-    all) reach one verdict.
+    It flags an overflow that the unscale itself makes. It warns once when the scale falls below 1,
+    and raises ``NonFiniteError`` below ``min_scale``. It takes float16 gradients through
+    ``MasterWeights``.
+
+    Args:
+        device: The type of device, such as ``"cuda"`` or ``"cpu"``.
+        init_scale: The first scale.
+        growth_factor: What the scale is multiplied by after ``growth_interval`` clean steps in a
+            row.
+        backoff_factor: What it is multiplied by after an overflow.
+        growth_interval: The number of clean steps before the scale grows.
+        enabled: With ``False``, nothing is scaled or checked.
+        min_scale: The scale below which ``update`` raises.
+        group: The torch.distributed process group whose ranks agree on each overflow. The default
+            is all ranks.
     """
 
     _least_scale = 0.0
@@ -67,6 +78,7 @@ class GradScaler(torch.amp.GradScaler):  # type: ignore[misc]
         """In a step that has overflowed, each bad gradient's name, parameter and figures."""
 
     def update(self, new_scale: Any = None) -> None:
+        """Adjust the scale after a step, or set it to ``new_scale`` if that is given."""
         super().update(new_scale)
         if self.is_enabled():
             self._follow_scale(new_scale)
@@ -85,7 +97,7 @@ class GradScaler(torch.amp.GradScaler):  # type: ignore[misc]
             )
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """The format is torch's own. A state that cannot be used changes nothing."""
+        """Resume from ``state_dict``, in torch's own format. An invalid one changes nothing."""
         if self.is_enabled() and state_dict:
             try:
                 if "version" in state_dict:

@@ -33,7 +33,7 @@ class _Pair:
 
 
 class MasterWeights(torch.optim.Optimizer):  # type: ignore[misc]
-    """Wraps the optimizer of a float16 or bfloat16 model, and has it work on float32 copies.
+    """Wraps ``optimizer``, that of a 16-bit model, so that it updates float32 copies.
 
     Use the wrapper from then on: for the steps, the scheduler and the checkpoints.
     """
@@ -57,11 +57,13 @@ class MasterWeights(torch.optim.Optimizer):  # type: ignore[misc]
     """For each pair, a test for the gradient that its master's was made from."""
 
     state = property(lambda self: self._optimizer.state)
+    """The wrapped optimizer's state."""
     defaults = property(lambda self: self._optimizer.defaults)
+    """The wrapped optimizer's default options."""
 
     @property
     def param_groups(self) -> Any:
-        """With their gradients up to date, since Lightning and others clip through these."""
+        """The groups of float32 copies, with current gradients, since trainers clip these."""
         if not self._scaled:
             self._need_gradients()
         return self._optimizer.param_groups
@@ -80,6 +82,7 @@ class MasterWeights(torch.optim.Optimizer):  # type: ignore[misc]
         self._forget_gradients()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add ``param_group`` as any optimizer does, with float32 copies of its 16-bit weights."""
         self._optimizer.add_param_group(param_group)
         known = {id(pair.model) for pair in self._pairs}
         if any(id(parameter) in known for parameter in self._optimizer.param_groups[-1]["params"]):
@@ -88,6 +91,7 @@ class MasterWeights(torch.optim.Optimizer):  # type: ignore[misc]
         self._adopt(self._optimizer.param_groups[-1])
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear the gradients: to ``None`` if ``set_to_none``, and otherwise to zeros."""
         for pair in self._pairs:
             pair.master.grad = None
             if set_to_none:
@@ -98,7 +102,10 @@ class MasterWeights(torch.optim.Optimizer):  # type: ignore[misc]
         self._forget_gradients()
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0, **options: Any) -> Any:
-        """Clips the float32 gradients, and returns their norm. Call ``scaler.unscale_`` first."""
+        """Clip the float32 gradients, and return their norm. Call ``scaler.unscale_`` first.
+
+        ``max_norm``, ``norm_type`` and ``options`` go to ``torch.nn.utils.clip_grad_norm_``.
+        """
         self._need_gradients()
         self._clipped = True
         masters = [
@@ -107,6 +114,7 @@ class MasterWeights(torch.optim.Optimizer):  # type: ignore[misc]
         return torch.nn.utils.clip_grad_norm_(masters, max_norm, norm_type, **options)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the float32 copies, and round them into the model. ``closure`` is as in torch."""
         groups = self._optimizer.param_groups
         if any(p.dtype in _NARROW for group in groups for p in group["params"]):
             raise RuntimeError("the model was made 16-bit after MasterWeights; convert it first")
@@ -128,13 +136,13 @@ class MasterWeights(torch.optim.Optimizer):  # type: ignore[misc]
         return loss
 
     def state_dict(self) -> dict[str, Any]:
-        """The wrapped optimizer's, and the master weights."""
+        """The wrapped optimizer's state, with the float32 copies of the weights."""
         self._follow_model()
         masters = {"version": VERSION, "values": [pair.master.detach() for pair in self._pairs]}
         return {**self._optimizer.state_dict(), _KEY: masters}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """A plain optimizer's state is taken too; the masters then start from the model."""
+        """Resume from ``state_dict``. With a plain optimizer's, the copies start from the model."""
         if not (isinstance(state_dict, Mapping) and {"state", "param_groups"} <= state_dict.keys()):
             raise ValueError(
                 "this is not an optimizer's state: it needs 'state' and 'param_groups'"

@@ -39,7 +39,7 @@ class Float16Plan:
 
     @property
     def modules(self) -> tuple[str, ...]:
-        """Those whose own weights and code stay in float32. ``""`` is the model itself."""
+        """The names of the modules that stay in float32. ``""`` is the model itself."""
         return self._wide
 
     @property
@@ -48,7 +48,7 @@ class Float16Plan:
         return self._error
 
     def apply(self, model: M) -> M:
-        """Converts the model in place, and returns it. One that is refused is left unchanged."""
+        """Convert ``model`` in place, and return it. One that does not match is left unchanged."""
         modules = casts.modules_of(model)
         self._require_match(modules)
         for _, tensor, dtype in casts.targets(modules, set(self.modules)):
@@ -78,6 +78,7 @@ class Float16Plan:
         require_intact(modules)
 
     def to_json(self) -> str:
+        """Return it as strict JSON text, with a format version."""
         data = {
             "version": _VERSION,
             "modules": self.modules,
@@ -92,6 +93,7 @@ class Float16Plan:
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Float16Plan:
+        """Read a plan from ``text``, as ``to_json`` wrote it."""
         data = storage.parse(text, "float16 plan", _VERSION)
         try:
             plan = cls(

@@ -23,10 +23,12 @@ _POINTLESS_SHARE = 0.9
 
 
 def plan_float16(model: Any, run: Callable[[Any], Any]) -> Float16Plan:
-    """Finds the modules that must stay in float32 for the rest of the model to run in float16.
+    """Find the modules that must stay in float32 for the rest of a model to run in float16.
 
-    ``run(model)`` returns the model's output for typical inputs, and is called several times.
-    The model is left as it was; the plan's ``apply`` converts it.
+    Args:
+        model: A torch model. It is left as it was; the plan's ``apply`` converts it.
+        run: A function that takes the model and returns its output for typical inputs. It is called
+            several times.
     """
     modules = casts.modules_of(model)
     if not callable(run):
