@@ -37,18 +37,34 @@ _counting = threading.Lock()  # Not each guard's own, which could not be pickled
 
 
 class Guard:
-    """Checks each training step, keeps the weights from harm, and explains a failure.
+    """Checks each training step, keeps NaN and Inf out of the weights, and explains a failure.
 
-    It decorates the step, or goes around the loop in a ``with`` statement. There it also finds
-    any models and optimizers that it was not given.
+    Use it as a decorator on the step function, or in a ``with`` statement around the loop. In a
+    ``with`` statement it also finds any torch or Paddle models and optimizers that it was not
+    given.
 
-    ``on_nonfinite`` is ``"raise"``, ``"skip"`` or ``"warn"``. ``model`` and ``optimizer`` may each
-    be several, in a list or a dict. With no optimizer, the function's results are checked. With
-    torch.distributed initialised, the ranks of ``group`` (by default, all) act alike. A run
-    that diverges is taken back at most ``rollbacks`` times, and its learning rate capped. With
-    ``sync=False`` a fused optimizer skips a bad update by itself, and the next call reports it.
-    ``on_incident`` is called with each incident and warning. With ``trials``, a failed step is run
-    again with one change at a time, to show what cures it.
+    Args:
+        model: The model, or several in a list or a dict.
+        optimizer: The optimizer, or several. With none, what the function returns is checked.
+        on_nonfinite: What to do with a bad step: ``"raise"`` a ``NonFiniteError``, ``"skip"`` the
+            update and go on, or ``"warn"`` and let the update through.
+        scaler: The loss scaler. One that scales the loss inside the step is found without this.
+        replay: Run a failed step again under the tracer, to name the operation. With ``False``,
+            your code never runs twice.
+        max_consecutive: How many steps in a row may be skipped. The next bad one raises.
+        dump_dir: A folder in which to save the batch of a failed step, for ``Incident.load``.
+        log: A file for the run's history, which ``nanguard plot`` draws.
+        log_every: The number of steps between the log's records of each layer's magnitudes.
+        group: The torch.distributed process group whose ranks skip or raise together. With an
+            optimizer, the default is all ranks.
+        sync: With ``False``, the host does not wait for each step. A fused optimizer skips a bad
+            update by itself, and the next call reports it.
+        rollbacks: How many times a run that diverges may be taken back to earlier weights, with its
+            learning rate capped. Above 0, the update of an outlier batch is dropped too.
+        trials: Run a failed step again with one change at a time, such as float32, to show what
+            cures it.
+        dump_weights: Save the weights and buffers with each batch in ``dump_dir``.
+        on_incident: A function to call with each ``Incident``, warnings included.
     """
 
     def __init__(
@@ -96,7 +112,7 @@ class Guard:
 
     @property
     def incidents(self) -> list[Incident]:
-        """The last 64 at most, oldest first. Repeats make room before first occurrences do."""
+        """The steps that had NaN or Inf, oldest first. At most 64 are kept; repeats go first."""
         return self._in_use().incidents()
 
     @property
@@ -187,7 +203,7 @@ class Guard:
             return self._counts.steps - 1
 
     def state_dict(self) -> dict[str, Any]:
-        """The counts of steps, of incidents in a row and of all, and any cap on the rate."""
+        """The guard's counts and any cap on the learning rate, to save with a checkpoint."""
         unreported, metrics = len(self._in_use().settle(explains=False)), self.metrics()
         if self._block is not None:
             self._block.members.hand_back()
@@ -201,7 +217,7 @@ class Guard:
         return {"version": VERSION, **named, **self._state.watch.caps_as_data()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """A state that cannot be used changes nothing."""
+        """Resume from ``state``, as ``state_dict`` gave it. An invalid one changes nothing."""
         if not isinstance(state, Mapping):
             raise TypeError(f"a guard's state is a dict, not {type(state).__name__}")
         storage.parse(state, "guard state", VERSION)

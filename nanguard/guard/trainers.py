@@ -65,7 +65,7 @@ class TrainerGuard:
 
     @property
     def warnings(self) -> list[Incident]:
-        """As ``Guard.warnings``."""
+        """As ``Guard.warnings``: signs that the run is blowing up, before any NaN or Inf."""
         return self._state.warnings() if self._state else []
 
     def metrics(self) -> dict[str, float]:

@@ -23,30 +23,31 @@ _MOST_ROWS = 12
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Incident:
-    """``report`` has the figures of the step's tensors, and ``finding`` names the culprit.
-
-    ``note`` says why there is no finding or, in a block, what it rests on. ``count`` is 1 for a
-    culprit's first incident; later ones share its finding.
-    """
+    """A guard's record of one step that had NaN or Inf, or that showed the run blowing up."""
 
     step: int
+    """The number of the step, counted from 0."""
     report: Report
+    """The ``Stats`` of the step's tensors."""
     finding: Finding | None
+    """The operation at fault and the cause, or ``None`` if they could not be found."""
     outcome: str
     """What the guard did."""
     note: str = ""
+    """Why there is no finding or, under ``with guard:``, how it was arrived at."""
     count: int = 1
+    """How many times this fault has been seen so far. Repeats share the first one's finding."""
     rank: int | None = None
     """The rank at fault."""
     path: Path | None = None
-    """The folder of its dump."""
+    """Its dump: the folder in ``dump_dir`` where the step's batch was saved."""
     rows: list[int] | None = None
     """The data set's indices of the samples at fault, where those are known."""
     _read: Callable[[str], Any] | None = field(default=None, kw_only=True)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Incident:
-        """Reads a dump: one incident's folder, or the ``dump_dir``, for the latest in it."""
+        """Read a saved incident. ``path`` is its folder, or the ``dump_dir`` for the latest."""
         from . import dump
 
         return dump.load(Path(path).expanduser(), _from_data)
@@ -66,7 +67,7 @@ class Incident:
         randomness.restore(self._from_dump("random"))
 
     def restore(self, model: Any) -> None:
-        """Gives the model the weights and buffers that the failing step met.
+        """Give ``model`` the weights and buffers with which the step failed.
 
         If the dump does not hold those, it warns unless the model has the same weights already.
         """
@@ -80,6 +81,7 @@ class Incident:
         return {name: value for name, value in vars(self).items() if name != "_watcher"}
 
     def print(self, *, file: IO[str] | None = None) -> None:
+        """Print it to ``file``, or to standard output."""
         display.show(describe(self), file)
 
     def __repr__(self) -> str:
