@@ -34,22 +34,22 @@ class Contents(Mapping[str, Stats]):
 
     @property
     def ok(self) -> bool:
-        """Nothing is bad, and nothing is unread."""
+        """Whether every tensor could be read, and none failed."""
         return not self._bad and not self._unread
 
     @property
     def bad(self) -> Mapping[str, Stats]:
-        """The tensors that fail."""
+        """The ``Stats`` of the tensors that fail for holding NaN or Inf, by name."""
         return MappingProxyType(self._bad)
 
     @property
     def unread(self) -> Mapping[str, str]:
-        """What could not be looked at, and why."""
+        """The names of what could not be checked, each with the reason."""
         return MappingProxyType(self._unread)
 
     @property
     def notes(self) -> Mapping[str, str]:
-        """The tensors whose Inf looks deliberate, and why."""
+        """The names of the tensors whose Inf looks deliberate, each with the reason."""
         return MappingProxyType(self._notes)
 
     @property

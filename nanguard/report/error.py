@@ -7,10 +7,12 @@ from .report import Report
 
 
 class NonFiniteError(ValueError, FloatingPointError):
-    """NaN or Inf was found. ``report`` says where and, under a trace, ``finding`` says why."""
+    """Raised when NaN or Inf is found. ``message`` is its text."""
 
     report: Report | None
+    """The ``Stats`` of the tensors that were checked, which show where the bad values are."""
     finding: Finding | None
+    """The operation that made the first bad value, if a trace or a guard found it."""
 
     # Everything after the message is optional, because pickle and torch's data loader both
     # rebuild an exception from its message alone.

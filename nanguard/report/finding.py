@@ -20,17 +20,25 @@ VERSION = 1
 
 @dataclass(frozen=True, slots=True)
 class Event:
-    """One thing that happened to a bad value."""
+    """One thing that happened to a NaN or Inf, as listed in ``Finding.chain``."""
 
     what: str
+    """What happened, in words, such as ``"reached the loss"``."""
     op: str
+    """The name of the operation."""
     phase: str
+    """The phase of the step, as in ``Finding.phase``."""
     module: str | None
+    """The dotted name of the layer, if it is known."""
     file: str | None
+    """The source file, if it is known."""
     line: int | None
+    """The line in that file."""
     step: int
+    """The training step, counted from 0."""
 
     def where(self) -> str:
+        """The place as text, such as ``"train.py:58 in encoder.norm"``."""
         parts = [f"{short_path(self.file)}:{self.line}"] if self.file else []
         if self.module:
             is_numbered = self.module.replace(".", "").isdigit()
@@ -53,39 +61,48 @@ class Point:
 
 @dataclass(frozen=True, repr=False)
 class Finding:
-    """Which operation made the first bad value, where, and why.
-
-    ``file`` and ``line`` are in the user's own code; for a backward op they are those of its
-    forward call. ``chain`` runs from the origin to the harm. ``candidates`` are other origins
-    that may also be to blame.
-    """
+    """Which operation made the first NaN or Inf, where, and why. Printing it shows all of that."""
 
     op: str
+    """The name of the operation, such as ``"log"``. It is empty in a warning of divergence."""
     phase: str
+    """``"input"``, ``"forward"``, ``"backward"`` or ``"optimizer"``."""
     module: str | None
+    """The dotted name of the layer that ran the operation, if it is known."""
     file: str | None
+    """The source file of your own code that ran it, if that is known."""
     line: int | None
+    """The line in that file. For a backward operation, it is that of the forward call."""
     cause: str
+    """Why it happened, in words. The wording may change, so programs should test ``code``."""
     hint: str
+    """What to try."""
     step: int
+    """The training step, counted from 0."""
     rank: int | None
+    """The rank on which it happened, in a distributed run."""
     kind: str
     """``"NaN"``, ``"Inf"`` or ``"-Inf"``: what the operation made."""
     inputs: tuple[Stats, ...]
+    """The ``Stats`` of the operation's inputs."""
     output: Stats | None
+    """The ``Stats`` of its result."""
     chain: tuple[Event, ...] = ()
+    """What became of the bad value, up to where it did damage, as by reaching the loss."""
     candidates: tuple[Event, ...] = ()
+    """Other operations that may be to blame."""
     values: str = ""
     """The operands and the result at the first bad position."""
     source: str = ""
+    """The text of the line."""
     inside: str = ""
     """Where the operation ran, if that is not the line given."""
     code: str = "unknown"
     """A stable name for the cause, such as ``"log-of-zero"``."""
     since: int | None = None
-    """For a cause that lies in the run, the first step at which it shows."""
+    """If the run diverged or met an outlier batch, the first step at which that shows."""
     history: tuple[Point, ...] = ()
-    """Some updates from just before that on."""
+    """The ``step``, ``loss``, ``gradient`` and ``rate`` of a few updates from around ``since``."""
     trials: dict[str, bool] = dataclasses.field(default_factory=dict, hash=False)
     """Each change with which the step was run again, and whether it cured the fault."""
 
@@ -96,11 +113,12 @@ class Finding:
         vars(self).update(state if isinstance(state, dict) else zip(names, state, strict=False))
 
     def to_json(self) -> str:
-        """Strict JSON, with a version."""
+        """Return it as strict JSON text, with a format version."""
         return json.dumps(to_data(self), allow_nan=False)
 
     @classmethod
     def from_json(cls, text: str | bytes | Mapping[str, Any]) -> Finding:
+        """Read a finding from ``text``, as ``to_json`` wrote it."""
         data = storage.parse(text, "finding", VERSION)
         try:
             output = storage.field(data, "output", dict, NoneType)
@@ -121,6 +139,7 @@ class Finding:
             raise ValueError(f"this is not a nanguard finding: {error}") from None
 
     def print(self, *, file: IO[str] | None = None) -> None:
+        """Print it to ``file``, or to standard output."""
         display.show(describe(self), file)
 
     def __repr__(self) -> str:

@@ -24,16 +24,22 @@ class Report(Contents):
         return mine == (other._tensors, other._bad, other._unread, other._notes, other._ranks)
 
     def to_json(self) -> str:
-        """Strict JSON, with a version."""
+        """Return it as strict JSON text, with a format version."""
         return report_json.dumps(self)
 
     @classmethod
     def from_json(cls, text: str | bytes | Mapping[str, Any]) -> Report:
-        """The inverse of ``to_json``, which also reads the output of ``nanguard scan --json``."""
+        """Read a report from ``text``, as ``to_json`` or ``nanguard scan --json`` wrote it."""
         return cls(**report_json.loads(text))
 
     def print(self, *, level: str | int = "warn", file: IO[str] | None = None) -> None:
-        """Show the tensors that ``level`` asks for, fitted to a terminal or as plain text."""
+        """Print it as a table, fitted to a terminal or as plain text.
+
+        Args:
+            level: ``"warn"`` lists the bad tensors, ``"overflow"`` also those too large for
+                float16, and ``"all"`` every tensor.
+            file: Where to print. The default is standard output.
+        """
         display.show(self._describe(Level.parse(level)), file)
 
     def _describe(self, level: Level) -> document.Document:

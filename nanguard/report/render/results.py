@@ -23,9 +23,12 @@ Column = Mapping[str, str]
 
 
 def print_results(results: Sequence[Mapping[str, Any]], *, file: IO[str] | None = None) -> None:
-    """Prints what Lightning's ``validate`` and ``test`` return: one dict of metrics per loader.
+    """Print metrics as a table, with NaN and Inf marked. Only rank zero prints.
 
-    Nested metrics are flattened, and NaN and Inf are marked. Only rank zero prints.
+    Args:
+        results: One dict of metrics for each data loader, as Lightning's ``validate`` and ``test``
+            return. Dicts inside it are flattened.
+        file: Where to print. The default is standard output.
     """
     given: Any = [results] if isinstance(results, Mapping) else results
     if not isinstance(given, (list, tuple)) or not all(isinstance(r, Mapping) for r in given):
