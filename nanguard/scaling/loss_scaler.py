@@ -28,13 +28,23 @@ _COUNTERS = ("good_steps", "bad_steps", "consecutive_skips", "total_skips", "ski
 class LossScaler:
     """Scales a loss up so that float16 gradients do not vanish, and backs off when they overflow.
 
-    The scale grows after ``growth_interval`` clean steps, and backs off after ``hysteresis``
-    overflows in a row. With torch.distributed initialised, the ranks of ``group`` (by default,
-    all) reach one verdict.
+    Args:
+        init_scale: The first scale.
+        growth_factor: What the scale is multiplied by after ``growth_interval`` clean steps in a
+            row.
+        backoff_factor: What it is multiplied by after ``hysteresis`` overflows in a row.
+        growth_interval: The number of clean steps before the scale grows.
+        hysteresis: The number of overflows before it shrinks.
+        min_scale: The least scale. If overflows go on there, ``update`` raises ``NonFiniteError``.
+        max_scale: The greatest scale, if there is to be one.
+        group: The torch.distributed process group whose ranks agree on each overflow. The default
+            is all ranks.
     """
 
     consecutive_skips: int
+    """How many of the latest steps overflowed in a row."""
     total_skips: int
+    """How many steps have overflowed in all."""
     last_overflow: tuple[str, ...]
     """The names of the tensors that were non-finite in the last step that overflowed."""
 
@@ -64,20 +74,24 @@ class LossScaler:
         self._is_agreed = False
 
     def get_scale(self) -> float:
+        """The current scale."""
         return float(self._state.scale)
 
     @property
     def state(self) -> State:
-        """The scale and two counters, for ``next_state``."""
+        """The named tuple ``(scale, good_steps, bad_steps)``, for ``next_state``."""
         return self._state
 
     def next_state(self, state: State, found_inf: Any) -> State:
-        """The rule alone. It changes nothing, and works in ``jax.jit`` and ``tf.function``."""
+        """The state that follows ``state``, where ``found_inf`` says if the step overflowed.
+
+        It is ``update`` as a pure function, and works in ``jax.jit`` and ``tf.function``.
+        """
         tracing = next(filter(None, map(unscaling.tracing_of, (found_inf, *state))), None)
         return self._rule(state, found_inf, tracing and tracing.namespace())
 
     def scale(self, loss: Any) -> Any:
-        """The loss times the scale. A float16 loss is widened first, or it would overflow."""
+        """``loss`` times the scale. A float16 loss is widened first, or it would overflow."""
         leaves, rebuild = nest.flatten(loss)
         unscaling.require_declared(leaves)
         for leaf in leaves:
@@ -87,17 +101,17 @@ class LossScaler:
         return rebuild(_widened(leaf) * self.get_scale() for leaf in leaves)
 
     def unscale_(self, grads: Any) -> Verdict:
-        """As ``nanguard.unscale_``, by the current scale."""
+        """Divide ``grads`` by the current scale in place, as ``nanguard.unscale_`` does."""
         grads = list(grads) or grads if isinstance(grads, Iterator) else grads
         return self._seen(unscaling.unscale_(grads, self.get_scale()), grads)
 
     def unscale(self, grads: Any, *, dtype: Any = None, out: Any = None) -> tuple[Any, Verdict]:
-        """As ``nanguard.unscale``, by the current scale."""
+        """``nanguard.unscale`` of ``grads`` by the current scale, with ``dtype`` and ``out``."""
         result, found = unscaling.unscale(grads, self.get_scale(), dtype=dtype, out=out)
         return result, self._seen(found, result)
 
     def update(self, found_inf: Any) -> None:
-        """Call it once for each step, taken or skipped."""
+        """Adjust the scale, by the ``found_inf`` that unscaling gave. Call it once each step."""
         if found_inf is None or isinstance(found_inf, (str, bytes, list, tuple, Mapping)):
             raise TypeError(f"found_inf must be true or false, not {type(found_inf).__name__}")
         found = bool(found_inf)
@@ -121,7 +135,7 @@ class LossScaler:
             raise incurable(self.get_scale(), self.last_overflow, report)
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data, with a version."""
+        """The scale, counts and settings as plain data, to save with a checkpoint."""
         settings = {
             name: value.item() if isinstance(value, np.generic) else value
             for name, value in dataclasses.asdict(self._rule).items()
@@ -141,7 +155,7 @@ class LossScaler:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Settings are restored too. A state that cannot be used changes nothing."""
+        """Resume from ``state``, settings included. An invalid one changes nothing."""
         if not isinstance(state, Mapping):
             raise TypeError(f"a scaler's state is a dict, not {type(state).__name__}")
         storage.parse(state, "scaler state", VERSION)

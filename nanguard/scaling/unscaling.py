@@ -29,9 +29,14 @@ _INTERRUPTED = (
 def unscale_(x: Any, scale: Any) -> Verdict:
     """Multiply ``x`` by ``1 / scale`` in place. Return whether any result is NaN or Inf.
 
-    A model or an optimizer stands for its gradients. Memory that is listed twice is unscaled
-    once. If anything is wrong with the arguments, nothing is changed. For tensors on a GPU,
-    the answer waits for the device only when it is read as a bool.
+    Memory that is listed twice is unscaled once. If anything is wrong with the arguments, nothing
+    is changed. For tensors on a GPU, the answer waits for the device only when it is read as a
+    bool.
+
+    Args:
+        x: A tensor, or any list or dict that holds tensors. A model or an optimizer stands for its
+            gradients.
+        scale: The loss scale: a number, or a tensor of one element.
     """
     found: Verdict | None
     try:
@@ -59,9 +64,14 @@ def unscale_(x: Any, scale: Any) -> Verdict:
 def unscale(x: Any, scale: Any, *, dtype: Any = None, out: Any = None) -> tuple[Any, Verdict]:
     """Return ``x`` times ``1 / scale``, and whether any result is NaN or Inf.
 
-    The result is a nest like ``x``; for a model or an optimizer, a dict of its gradients.
-    ``dtype="float32"`` gives the master copy of narrower tensors. ``out`` is a nest like ``x``
-    to write into. Inside ``jax.jit`` or ``tf.function`` both results are traced.
+    The result has the structure of ``x``; for a model or an optimizer, it is a dict of its
+    gradients. Inside ``jax.jit`` or ``tf.function`` both results are traced.
+
+    Args:
+        x: A tensor, any list or dict that holds tensors, a model or an optimizer.
+        scale: The loss scale: a number, or a tensor of one element.
+        dtype: ``"float32"`` widens 16-bit gradients, for float32 master weights.
+        out: Tensors to write the result into, with the structure of ``x``.
     """
     wanted = read_dtype(dtype)
     leaves, rebuild = nest.flatten(x)
