@@ -22,7 +22,7 @@ from .subject import Subject
 __all__ = ["CASES", "check_backend"]
 
 CASES = tuple(cases.ALL)
-"""The names of the cases."""
+"""The names of the conformance suite's cases, for ``check_backend``."""
 
 Maker = Callable[[NDArray[Any]], Any]
 
@@ -30,10 +30,14 @@ Maker = Callable[[NDArray[Any]], Any]
 def check_backend(
     backend: Backend | str, case: str | None = None, *, from_numpy: Maker | None = None
 ) -> None:
-    """Raise ``AssertionError`` if a backend, or the one of that name, fails a case.
+    """Run the conformance suite on a backend, and raise ``AssertionError`` if a case fails.
 
-    ``from_numpy`` puts an array on the device; the default is the backend's own method. One
-    ``case`` that does not apply to the backend raises ``unittest.SkipTest``.
+    Args:
+        backend: A ``Backend``, or the name of one.
+        case: One of ``CASES``, to run it alone. If it does not apply to the backend,
+            ``unittest.SkipTest`` is raised.
+        from_numpy: A function that puts a NumPy array on the device. The default is the backend's
+            own method.
     """
     chosen = registry.named(backend, "backend") if isinstance(backend, str) else backend
     if case is not None:
