@@ -26,7 +26,7 @@ _warn_again = functools.partial(warn, again=True)
 
 
 class Trace:
-    """What ``trace`` returns. After the block, ``finding`` is the first one, or ``None``."""
+    """The context manager that ``trace`` returns. Read its results after the block."""
 
     def __init__(
         self, model: Any, options: dict[str, Any], tell: Callable[[str], None] = _warn_again
@@ -49,16 +49,17 @@ class Trace:
 
     @property
     def finding(self) -> Finding | None:
+        """The first finding in the block, or ``None``."""
         return harm.finding if (harm := self._session and self._session.harms.first) else None
 
     @property
     def first_origin(self) -> Finding | None:
-        """Where the first bad value that is not a mask arose, whether or not it did harm."""
+        """Where the first NaN or Inf arose, even if it did no damage. Masks are left out."""
         return self._session.recorder.first_origin if self._session else None
 
     @property
     def untraced(self) -> tuple[Event, ...]:
-        """What the tracer failed on. Unless this is empty, no finding does not mean no fault."""
+        """The operations that could not be traced. If there are any, a fault may be missed."""
         return tuple(self._session.context.gaps.events.values()) if self._session else ()
 
     @property
@@ -147,10 +148,25 @@ def trace(
     steps: int | str | Iterable[int] | None = None,
     log: str | os.PathLike[str] | None = None,
 ) -> Trace:
-    """Check every op in a ``with`` block, and raise ``NonFiniteError`` when a bad value does harm.
+    """Check every operation in a ``with`` block, and name the one behind a NaN or an Inf.
 
-    The error's ``finding`` names the culprit. ``model`` gives modules and parameters their names.
-    An option left as ``None`` is taken from its ``NANGUARD_*`` environment variable.
+    It raises ``NonFiniteError``, with a ``finding``, when a bad value does damage, as by reaching
+    the loss, a gradient or a weight. An option left as ``None`` is taken from its environment
+    variable, such as ``NANGUARD_SKIP_OPS``.
+
+    Args:
+        model: The model, so that findings can name its layers and parameters.
+        level: ``"raise"``, the default, stops at a finding. ``"warn"`` prints it and goes on.
+            ``"overflow"`` also lists results too large for float16, and ``"all"`` every operation.
+        stop_at_first: Stop at the first NaN or Inf, even if it would do no damage.
+        only_ops: Blame only these operations, such as ``["log", "div"]``.
+        skip_ops: Never blame these operations.
+        skip_phases: Never blame these: ``"input"``, ``"forward"``, ``"backward"``, ``"optimizer"``,
+            ``"loss"`` or ``"communication"``.
+        skip_tensors: Entries like ``"op:name"``. That operation, or any for ``*``, is never blamed
+            for a tensor whose name contains ``name``.
+        steps: Trace only these steps: a number, a list, a range, or text such as ``"10-20"``.
+        log: A file to which every operation's figures are appended, for ``nanguard diff``.
     """
     options = dict(locals())
     return Trace(options.pop("model"), options)
@@ -159,11 +175,17 @@ def trace(
 def explain(
     fn: Callable[..., Any], *args: Any, trials: bool = False, **options: Any
 ) -> Finding | None:
-    """Run ``fn(*args)`` under ``trace(**options)``, and return the culprit, or ``None``.
+    """Run ``fn(*args)`` under the tracer, and return the ``Finding`` for its NaN, or ``None``.
 
-    A bad value in what ``fn`` returns counts as harm. An unrelated exception passes through.
-    A training loop that blows up has a finding even if every value stays finite.
-    With ``trials``, ``fn`` is run again with one change at a time, to show what cures it.
+    It reports what ``trace`` does, and also a NaN or Inf in what ``fn`` returns. A training loop
+    that blows up has a finding even if every value stays finite. An unrelated exception passes
+    through.
+
+    Args:
+        fn: The function or model to run.
+        *args: Its arguments.
+        trials: Run ``fn`` again with one change at a time, such as float32, to show what cures it.
+        **options: Any of the arguments of ``trace``.
     """
     from .names import is_model
     from .trials import explaining, verdicts
