@@ -31,7 +31,7 @@ _NO_SKIP = ()
 
 @never_compiled
 def stats(tensor: Any) -> Stats:
-    """Counts, range, mean and the first bad index of one tensor, from one pass over it."""
+    """Return the counts, range, mean and first bad index of ``tensor``, from one pass over it."""
     if (quick := fast_path.stats([tensor])) is not None:
         return quick[0]
     leaf = nest.single(tensor)
@@ -45,10 +45,15 @@ def stats(tensor: Any) -> Stats:
 
 @never_compiled
 def scan(x_or_paths: Any, *, skip: Skip = (), strict: bool = False, group: Any = None) -> Report:
-    """The ``Stats`` of every tensor, by name, in a nest or in checkpoint files and folders.
+    """Return a ``Report`` with the ``Stats`` of every tensor, by name, in memory or in files.
 
-    ``skip`` takes name patterns. ``strict`` also fails the Inf that looks deliberate. With a
-    torch.distributed ``group``, every rank in it must call this, and all get one merged report.
+    Args:
+        x_or_paths: Anything that ``all_finite`` takes, or the path of a checkpoint file or folder,
+            or a list of such paths.
+        skip: Shell-style patterns of names to leave out, such as ``"*.mask"``.
+        strict: Also fail an Inf that looks deliberate, such as the -Inf of an attention mask.
+        group: A torch.distributed process group. Every rank in it must call this, and all get one
+            merged report.
     """
     if group is None and skip is _NO_SKIP and (clean := _if_flat_and_clean(x_or_paths)) is not None:
         return clean
@@ -140,8 +145,16 @@ def check(
 ) -> Any:
     """Return ``x``, or raise ``NonFiniteError`` if it holds NaN or Inf.
 
-    ``level`` is ``"raise"``, ``"warn"``, ``"overflow"`` or ``"all"``; the last three print and
-    go on. The default comes from ``NANGUARD_LEVEL``. An iterator's items come back as a list.
+    An iterator's items come back as a list.
+
+    Args:
+        x: A tensor, a number, a model, an optimizer, or any list, dict or iterator that holds them.
+        name: What to call ``x`` in the message.
+        level: ``"raise"`` raises. The others print and go on: ``"warn"`` lists the bad tensors,
+            ``"overflow"`` also those too large for float16, and ``"all"`` every tensor. The default
+            is ``NANGUARD_LEVEL``, or else ``"raise"``.
+        skip: Shell-style patterns of names to leave out, such as ``"*.mask"``.
+        strict: Also fail an Inf that looks deliberate, such as the -Inf of an attention mask.
     """
     chosen = Level.parse(level)
     if name is not None and not isinstance(name, str):

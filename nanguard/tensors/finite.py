@@ -16,11 +16,14 @@ from .measure import find_nonfinite
 
 @breaks_graph
 def all_finite(x: Any, *, group: Any = None) -> bool:
-    """Whether ``x`` holds no NaN and no Inf.
+    """Return whether ``x`` holds no NaN and no Inf.
 
-    ``x`` is a tensor, a number, a nest of them, an iterator, a model or an optimizer. Inside
-    ``jax.jit`` the result is a traced boolean. With a torch.distributed ``group``, every rank in
-    it must call this, and all get one answer.
+    Inside ``jax.jit`` the result is a traced boolean.
+
+    Args:
+        x: A tensor, a number, a model, an optimizer, or any list, dict or iterator that holds them.
+        group: A torch.distributed process group. Every rank in it must call this, and all get the
+            same answer. By default only this process is checked.
     """
     if group is not None:
         return _on_all_ranks(x, group)
