@@ -41,9 +41,9 @@ _AT_FLOOR = (
 
 
 class NanGuardCallback(TrainerGuard, keras.callbacks.Callback):  # type: ignore[misc]
-    """Guards each training batch as ``nanguard.Guard`` does, and takes its options.
+    """A Keras callback that guards each batch of ``fit``. Its arguments are those of ``Guard``.
 
-    Keras tells no callback of an exception. So nothing is changed for longer than one batch.
+    Keras tells no callback of an exception, so nothing stays patched for longer than one batch.
     """
 
     _fit: _Fit | None = None

@@ -30,7 +30,7 @@ _BASES: Any = [importlib.import_module(name).Callback for name in _PACKAGES]
 
 
 class NanGuardCallback(TrainerGuard, *_BASES):  # type: ignore[misc]
-    """Guards each training batch as ``nanguard.Guard`` does, and takes its options."""
+    """A Lightning callback that guards each batch. Its arguments are those of ``Guard``."""
 
     _loaded: Mapping[str, Any] | None = None
 
@@ -39,6 +39,7 @@ class NanGuardCallback(TrainerGuard, *_BASES):  # type: ignore[misc]
         return self._state.watch.caps_as_data() if self._state else dict(self._loaded or {})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Take any cap on the learning rate from ``state_dict``, when Lightning resumes a run."""
         self._loaded = state_dict
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
@@ -116,7 +117,7 @@ def _copied(state: Any) -> Any:
 
 
 def detect_nan_parameters(model: Any) -> None:
-    """Raises a ``ValueError`` that names the parameters with NaN or Inf, if there are any."""
+    """Raise a ``ValueError`` that names any parameters of ``model`` that hold NaN or Inf."""
     parameters = dict(model.named_parameters())
     if not all_finite(parameters):
         print_nan_gradients(model)
@@ -125,12 +126,12 @@ def detect_nan_parameters(model: Any) -> None:
 
 
 def print_nan_gradients(model: Any) -> None:
-    """Logs the figures of each gradient with NaN or Inf, to the ``nanguard`` logger."""
+    """Log the ``Stats`` of each gradient of ``model`` with NaN or Inf, to the nanguard logger."""
     gradients = {f"{name}.grad": parameter.grad for name, parameter in model.named_parameters()}
     check(gradients, level="warn")
 
 
 def detect_nan_tensors(model: Any, loss: Any) -> None:
-    """Raises a ``ValueError`` if the loss or a parameter has NaN or Inf."""
+    """Raise a ``ValueError`` if ``loss``, or a parameter of ``model``, holds NaN or Inf."""
     check(loss, "loss", level="raise")
     detect_nan_parameters(model)

@@ -18,7 +18,7 @@ _CAPS = "nanguard"
 
 
 class NanGuardCallback(TrainerGuard, transformers.TrainerCallback):  # type: ignore[misc]
-    """Guards each training step as ``nanguard.Guard`` does, and takes its options."""
+    """A ``Trainer`` callback that guards each step. Its arguments are those of ``Guard``."""
 
     _undo: patching.Undo | None = None
 
