@@ -28,8 +28,8 @@ def dispatch(argv: Sequence[str], *, is_program: bool) -> int:
     """``is_program`` says that the interpreter exits once this returns."""
     parser = argparse.ArgumentParser(
         prog="nanguard",
-        description="Find NaN and Inf in tensors and checkpoints.",
-        epilog="Exit status: 0 clean, 1 non-finite values found, 2 could not check.",
+        description="Find the operation behind a NaN or an Inf, guard a run, or scan checkpoints.",
+        epilog="Exit status: 0 clean, 1 NaN or Inf found, 2 could not check.",
     )
     parser.add_argument("--version", action="version", version=f"nanguard {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")

@@ -1,4 +1,4 @@
-"""Show where two trace logs, or two checkpoints, first part."""
+"""Show where two trace logs, or two checkpoints, first differ."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from .status import CLEAN, FAILED, UNCHECKED
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Exit status: 0 no difference, 1 they part, 2 could not compare."
+    parser.epilog = "Exit status: 0 no difference, 1 they differ, 2 could not compare."
     parser.add_argument("a", metavar="A", help="a trace log, or a checkpoint file or folder")
     parser.add_argument("b", metavar="B", help="another of the same kind, in any format")
     for name, kind in (("--rtol", "relative"), ("--atol", "absolute")):
-        about = f"the {kind} tolerance (default: by the dtypes)"
+        about = f"the {kind} tolerance (default: chosen for the dtypes)"
         parser.add_argument(name, type=_tolerance, metavar="X", help=about)
     parser.add_argument("--all", action="store_true", help="list every tensor that differs")
     parser.add_argument("--json", action="store_true", help="print the differences as JSON")

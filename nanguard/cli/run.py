@@ -1,4 +1,4 @@
-"""Run a Python script, unchanged, and name the operation behind a NaN or an Inf, or guard it."""
+"""Run an unchanged script: name the operation behind its NaN or, with --guard, keep it safe."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from .launching.script import Script
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "nanguard run [options] (SCRIPT | -m MODULE) [ARGS ...]"
-    parser.epilog = "Each option has a variable too, such as NANGUARD_SKIP_OPS for --skip-ops."
+    parser.epilog = "Each option is also an environment variable, such as NANGUARD_SKIP_OPS."
     for option in options.ALL:
         if option.metavar:
             parser.add_argument(option.flag, metavar=option.metavar, help=option.about)
         else:
             parser.add_argument(option.flag, action="store_true", default=None, help=option.about)
     parser.add_argument(
-        "--log-file", dest="log", metavar="FILE", help="the same as --log, which torchrun refuses"
+        "--log-file", dest="log", metavar="FILE", help="the same as --log, for use under torchrun"
     )
     parser.add_argument(
         "-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does"

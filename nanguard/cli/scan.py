@@ -1,4 +1,4 @@
-"""Check the tensors in checkpoint files and folders."""
+"""Check checkpoint files and folders for NaN and Inf, and find the last clean one."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "paths",
         nargs="+",
         metavar="PATH",
-        help="a safetensors, torch, Paddle, GGUF or NumPy file, an index of shards, or a folder",
+        help="a file of tensors, such as safetensors, torch, Keras, ONNX or NumPy, or a folder",
     )
     parser.add_argument("--json", action="store_true", help="print every tensor as JSON")
     parser.add_argument("--all", action="store_true", help="list the healthy tensors too")
@@ -30,7 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATTERN",
         help="leave out the tensors or files that match, such as '*.mask'; may be repeated",
     )
-    parser.add_argument("--strict", action="store_true", help="fail deliberate Inf too")
+    parser.add_argument(
+        "--strict", action="store_true", help="also fail an Inf that looks deliberate, as in a mask"
+    )
     parser.add_argument(
         "--level",
         help="what to list: raise or warn, the bad tensors; overflow, also those too large for "

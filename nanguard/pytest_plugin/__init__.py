@@ -14,8 +14,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.getgroup("nanguard").addoption(
         "--nanguard",
         action="store_true",
-        help="trace each test, and fail it if a computed NaN or Inf does harm or stays in its "
-        "variables",
+        help="trace each test, and fail it if a computed NaN or Inf reaches a loss, a "
+        "gradient or a weight, or stays in the test's variables",
     )
 
 

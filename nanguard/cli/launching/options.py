@@ -27,24 +27,43 @@ class Option(NamedTuple):
 
 
 _OF_TRACE = (
-    Option("stop_at_first", "", "stop at the first non-finite output, harmful or not"),
-    Option("level", "LEVEL", "raise stops at a finding; warn, overflow and all print and go on"),
-    Option("only_ops", "OPS", "hear only of these ops, separated by commas"),
+    Option("stop_at_first", "", "stop at the first NaN or Inf, even if it would do no damage"),
+    Option(
+        "level",
+        "LEVEL",
+        "raise (the default) stops at the first fault; warn prints it and goes on; overflow also "
+        "lists results too large for float16; all lists every op",
+    ),
+    Option("only_ops", "OPS", "blame only these ops, separated by commas"),
     Option("skip_ops", "OPS", "never blame these ops"),
     Option(
         "skip_phases",
         "PHASES",
-        "never blame input, forward, backward, optimizer, loss or communication",
+        "never blame these phases: input, forward, backward, optimizer, loss or communication",
     ),
     Option("skip_tensors", "OP:NAME", "never blame these ops for tensors whose name contains NAME"),
     Option("steps", "STEPS", "trace only these steps, such as 3, 10-20 or 100-"),
 )
-_LOG = Option("log", "FILE", "append every op's figures, or the guard's log, to this file")
-_GUARD = Option("guard", "{raise,skip,warn}", "guard each optimizer step, and trace nothing")
+_LOG = Option(
+    "log",
+    "FILE",
+    "append every op's figures, for diff, or with --guard the run's history, for plot",
+)
+_GUARD = Option(
+    "guard",
+    "{raise,skip,warn}",
+    "check each optimizer step in place of every op; on NaN or Inf, stop (raise), skip the "
+    "update (skip) or only print (warn)",
+)
 _OF_GUARD = (
-    Option("rollbacks", "N", "with --guard, go back at most N times in a run that blows up", 0),
+    Option(
+        "rollbacks",
+        "N",
+        "with --guard, take a run that diverges back to earlier weights, at most N times",
+        0,
+    ),
     Option("max_consecutive", "N", "with --guard skip, stop after N skips in a row", 1),
-    Option("dump_dir", "DIR", "with --guard, save each failing step here"),
+    Option("dump_dir", "DIR", "with --guard, save the batch of a failing step in this folder"),
 )
 ALL = (*_OF_TRACE, _LOG, _GUARD, *_OF_GUARD)
 
