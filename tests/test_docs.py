@@ -8,13 +8,15 @@ import doctest
 import importlib.util
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from nanguard.guard import policy
 from nanguard.tracing.causes import Code
-from support import run, run_cli
+from support import run
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -27,6 +29,16 @@ SEPARATOR = "-- end of block --"
 def assert_shows(expected, actual):
     flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
     assert doctest.OutputChecker().check_output(expected, actual, flags), actual
+
+
+def on_the_screen(arguments, folder):
+    """What a command prints to both streams, in the order in which a person sees it."""
+    command = [sys.executable, "-I", "-u", "-m", "nanguard", *shlex.split(arguments)]
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    output = subprocess.run(command, cwd=folder, text=True, timeout=240, **streams).stdout
+    assert "Traceback" not in output
+    assert "internal error" not in output
+    return output.replace(f"{SEPARATOR}\n", "")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -43,8 +55,7 @@ def test_examples(page, tmp_path):
         for (_, expected), actual in zip(blocks, result.stdout.split(SEPARATOR), strict=False):
             assert_shows(expected, actual)
     for arguments, expected in COMMAND.findall("".join(CONSOLE.findall(text))):
-        result = run_cli(*shlex.split(arguments), cwd=tmp_path)
-        assert_shows(expected, result.stdout + result.stderr)
+        assert_shows(expected, on_the_screen(arguments, tmp_path))
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
@@ -55,6 +66,11 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+def test_the_readme_leads_to_every_page():
+    linked = set(re.findall(r"\]\(docs/([\w-]+\.md)", (ROOT / "README.md").read_text()))
+    assert linked == {page.name for page in ROOT.glob("docs/*.md")} - {"index.md"}
 
 
 def table(page, heading):
