@@ -20,20 +20,30 @@ nav:
       - Coming from other tools: migrating.md
   - Find the cause:
       - Tracing: tracing.md
+      - Reading a finding: findings.md
       - Finding the cure: cures.md
       - NaN from the data: data.md
       - Auditing a data set: audit.md
       - Comparing two runs: comparing.md
       - pytest: pytest.md
+      - What a trace reports: reported.md
+      - Blind spots: blind-spots.md
   - Protect a run:
       - Guarding a script: scripts.md
       - Guarding a step: guard.md
+      - Lightning and transformers: trainers.md
+      - Incidents, dumps and metrics: incidents.md
       - Divergence and rollbacks: divergence.md
       - Float16: float16.md
+      - Float16 plans: float16-plans.md
       - Unscaling gradients: unscaling.md
+      - The guard's exact rules: guard-rules.md
   - Check tensors and files:
       - Tensors: checking.md
+      - What can be checked: containers.md
       - Checkpoints: checkpoints.md
+      - Checkpoint formats: formats.md
+      - Folders and archives: folders.md
       - Dask: dask.md
   - Frameworks and hardware:
       - Keras: keras.md

@@ -133,7 +133,7 @@ def _timed(call: Callable[[], object], calls: int) -> float:
 
 
 def _wait_for_idle_threads() -> None:
-    """OpenBLAS's threads spin for over 0.1 s after their work, on a core that the next would use."""
+    """OpenBLAS's threads spin for over 0.1 s after their work, and would slow the next turn."""
     for _ in range(100):
         start = time.process_time()
         time.sleep(_SECONDS_PER_TURN)

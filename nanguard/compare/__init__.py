@@ -1,4 +1,4 @@
-"""Lines up two trace logs, or two checkpoints, and finds where they part."""
+"""Lines up two trace logs, or two checkpoints, and finds where they first differ."""
 
 from __future__ import annotations
 

@@ -91,7 +91,7 @@ class Comparison:
             count = plural(len(self.differences), "tensor")
             return Line(f"What both have is alike, and one side lacks {count}", "warn")
         if self.differences:
-            return Line(f"They first part at {self.differences[0].name}", "bad")
+            return Line(f"They first differ at {self.differences[0].name}", "bad")
         if self.unread:
             return Line("Not everything could be compared", "bad")
         return Line(f"No difference in {plural(self.compared, self.unit)}", "good")

@@ -93,7 +93,7 @@ def test_scattered_elements_that_reach_the_edge(put, name):
         assert_same_values(whole, plain)
 
 
-# Rows of under one vector, of whole vectors, and of neither; the last shape is shared among threads.
+# Rows of under one vector, of whole vectors, and of neither. Threads share the last shape.
 SLICES = [(1, 2, 64), (1, 3, 17), (1, 5, 3), (3, 7, 32), (2, 9, 65), (3, 1031, 96)]
 
 

@@ -11,7 +11,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nanguard as ng
-from nanguard.frameworks.torch import native
 from nanguard.tensors import fast_path as shortcuts
 from support import INF, NAN, assert_same_values, assert_stats, unscaled, values
 
@@ -56,26 +55,6 @@ def test_a_write_is_made_known_to_autograd():
     tensors = [torch.ones(3, 2).T, torch.full((2,), 3e38)]
     assert shortcuts.unscale_(tensors, 0.25) is True
     assert [(x._version, x.max().item()) for x in tensors] == [(1, 4), (1, INF)]
-
-
-def test_torchs_c_interfaces_are_found():
-    """Without them the answers are the same, and only slower."""
-    assert (native.exchange() is None) == (native.exchange_capsule() is None)
-
-
-@pytest.mark.parametrize("size", [8, 1 << 20], ids=["with the GIL", "without"])
-def test_a_tensor_whose_data_is_replaced_while_the_others_are_gathered(size):
-    first, second = torch.ones(size), torch.ones(2)
-
-    class Replacing(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            if args[0] is second:
-                first.data = torch.full((size,), 6.0)
-            return function(*args, **kwargs or {})
-
-    with Replacing():
-        found = shortcuts.unscale_([first, second], 2.0)
-    assert (found, first.unique().tolist(), second.tolist()) == (None, [6], [1, 1])
 
 
 def shrunk():

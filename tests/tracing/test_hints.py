@@ -16,10 +16,10 @@ from support.programs import remedied
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 REMEDIES = {
-    remedied.jax_meta_gradient_through_adam: ("slope of sqrt", "set eps_root"),
+    remedied.jax_meta_gradient_through_adam: ("gradient of sqrt", "set eps_root"),
     remedied.numpy_loudness_of_integer_audio: ("overflows int16", "astype(float)"),
     remedied.padding_normalised_in_float16: ("rounds to zero", "float32, or raise the epsilon"),
-    remedied.reverse_kl_at_low_temperature: ("slope of xlogy", "log_target=True"),
+    remedied.reverse_kl_at_low_temperature: ("gradient of xlogy", "log_target=True"),
     remedied.multiscale_similarity_of_opposites: ("negative base", "x.clip(min=1e-12)"),
 }
 

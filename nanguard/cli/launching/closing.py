@@ -90,7 +90,7 @@ class Closing:
         if children := sorted(filter(None, failures)) if self._top.is_this_process() else []:
             more = len(children) - _MOST_NAMED
             names = ", ".join(children[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
-            _say(f"a NaN or Inf did harm in {names}")
+            _say(f"a NaN or Inf was found in {names}")
         if not has_failed and (origins := notes.of(Kind.ORIGIN)):
             _show(_harmless(origins.values()), sys.stderr)
         for text in notes.of(Kind.REMARK):

@@ -75,7 +75,7 @@ def infinite_slope(e: Evidence) -> Cause | None:
     if e.op.phase != "backward" or e.name not in SLOPES or not e.inputs_are_finite:
         return None
     (where, _, is_undefined, is_at_zero), hint = SLOPES[e.name], slopes.advice(e)
-    text = f"the slope of {e.name} is {'undefined' if is_undefined else 'infinite'} {where}"
+    text = f"the gradient of {e.name} is {'undefined' if is_undefined else 'infinite'} {where}"
     place = 0 if e.kernel == "pow" else DIVISOR.get(e.kernel)
     if e.op.kernel.endswith("_grad"):  # One kernel for the whole of it, whose operands are hidden.
         return Cause(

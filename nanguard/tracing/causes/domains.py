@@ -74,7 +74,7 @@ _ORDINALS = "first", "second", "third"
 _ROUNDING, _ULPS = 1e-2, 8
 _ROOTS = "sqrt", "rsqrt"
 _BY_ROUNDING = ", by so little that rounding is the likely reason"
-_CLAMP = "clamp the input to just inside the domain, since at its edge the slope is infinite"
+_CLAMP = "clamp the input to just inside the domain, since at its edge the gradient is infinite"
 _RESCALE = "shift or rescale the input, or take it from before it was scaled or normalised"
 
 
@@ -115,7 +115,7 @@ def negative_base(e: Evidence) -> Cause | None:
     text = "a negative base is outside the domain of a fractional power"
     hint = f"keep the base above 0, as in x.clip(min={slopes.tiny(e.dtype)}) ** p"
     return _wraparound(e, text, hint) or Cause(
-        Code.OUTSIDE_DOMAIN, text, f"{hint}; at 0 the slope can be infinite"
+        Code.OUTSIDE_DOMAIN, text, f"{hint}; at 0 the gradient can be infinite"
     )
 
 

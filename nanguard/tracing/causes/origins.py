@@ -139,6 +139,7 @@ def bad_input(entry: Entry) -> Cause:
     hint = f"fix, drop or impute {what} where the data is loaded"
     if entry.argument:
         arrival = f"the argument {quoted(entry.argument)} has"
+        hint += "; if it is finite there, trace the code that prepares the batch"
     elif entry.is_converted:
         arrival = "the data came in with"
         hint += "; if the array was computed, check the code that made it"

@@ -75,7 +75,7 @@ def _in_derivative(e: Evidence, cause: Cause) -> Cause:
     is_step = e.op.phase == "backward" and not e.op.site.inside and e.kernel != e.name
     if not is_step or cause.code not in _OF_ONE_STEP or e.name in (*divisors.DIVISOR, "rdiv"):
         return cause
-    hint = f"keep the input of {e.name} away from where its slope is not finite"
+    hint = f"keep the input of {e.name} away from where its gradient is not finite"
     if e.name in POLES:
         hint = f"keep the input of {e.name} above its poles"
     elif len(bounds := DOMAINS.get(e.name, ())) == 1:
