@@ -6,7 +6,7 @@ import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
-from ..base.compiler import never_compiled
+from ..base.compiler import breaks_graph, never_compiled
 from ..base.errors import UnreadableError, quoted
 from ..checks import all_finite
 from ..devices import dispatch
@@ -25,7 +25,7 @@ _INTERRUPTED = (
 )
 
 
-@never_compiled
+@breaks_graph
 def unscale_(x: Any, scale: Any) -> Verdict:
     """Multiply ``x`` by ``1 / scale`` in place. Return whether any result is NaN or Inf.
 
@@ -38,11 +38,21 @@ def unscale_(x: Any, scale: Any) -> Verdict:
             gradients.
         scale: The loss scale: a number, or a tensor of one element.
     """
+    try:
+        if (found := fast_path.unscale_(x, scale)) is not None:
+            return found
+    except (KeyboardInterrupt, SystemExit) as interrupt:
+        interrupt.add_note(_INTERRUPTED)
+        raise
+    return _unscale_(x, scale)
+
+
+@never_compiled
+def _unscale_(x: Any, scale: Any) -> Verdict:
     found: Verdict | None
     try:
-        for shortcut in fast_path.unscale_, fast_path.unscale_on_device:
-            if (found := shortcut(x, scale)) is not None:
-                return found
+        if (found := fast_path.unscale_on_device(x, scale)) is not None:
+            return found
         batch = _Batch(read_scale(scale))
         is_converted = batch.scale is not scale
         if is_converted and (found := fast_path.unscale_on_device(x, batch.scale)) is not None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..base.compiler import never_compiled
 from ..devices import registry
 from ..devices.protocol import HostBackend, Reader, Shortcuts, Stats, Verdict
 from . import frameworks
@@ -31,6 +32,7 @@ def _listed(x: Any) -> tuple[Sequence[Any], Adapter | None]:
     return tensors, None if first is None else frameworks.adapter_for(type(first))
 
 
+@never_compiled
 def _reader_for(cls: type) -> Reader | None:
     adapter = frameworks.adapter_for(cls)
     return None if adapter is None else adapter.reader(cls)
@@ -64,6 +66,7 @@ def _use(own: Shortcuts) -> None:
     all_finite, stats, peaks, unscale_ = own.all_finite, own.stats, own.peaks, own.unscale_
 
 
+@never_compiled
 def _load() -> Shortcuts | None:
     backend = registry.require("cpu")
     own = backend.shortcuts(_reader_for) if isinstance(backend, HostBackend) else None

@@ -172,6 +172,16 @@ def test_a_compiled_function_can_make_every_other_call(verdict):
     assert (compiled(torch.ones(2)), compiled(-torch.ones(2))) == (True, False)
 
 
+def test_the_first_call_of_a_process_may_be_in_a_compiled_function():
+    run_python("""
+        import warnings, torch
+        from nanguard import unscale_
+        compiled = torch.compile(lambda x: unscale_(x, 2.0), backend="eager")
+        warnings.simplefilter("error", UserWarning)
+        assert (compiled(torch.ones(2)), compiled(torch.zeros(2).log())) == (False, True)
+    """)
+
+
 def trained():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4))
