@@ -60,6 +60,7 @@ cdef extern from "core.h" nogil:
     # -1 is NG_INTERRUPTED.
     int ng_find(const ng_settings *, ng_job *, int64_t count) except -1
     int ng_stats(const ng_settings *, ng_job *, int64_t count, ng_tally *) except -1
+    int ng_peaks(const ng_settings *, ng_job *, int64_t count, double *peaks) except -1
     bint ng_unscale(const ng_settings *, ng_job *, int64_t count)
     bint ng_has_openmp()
     int ng_thread_limit(const ng_settings *)

@@ -115,6 +115,21 @@ cdef class Jobs:
         finally:
             free(tallies)
 
+    cdef list peaks(self, const ng_settings *settings):
+        cdef double *peaks = <double *>allocated((self.count + 1) * sizeof(double))
+        cdef int status
+        try:
+            if self.keeps_gil:
+                status = ng_peaks(settings, self.jobs, self.count, peaks)
+            else:
+                with nogil:
+                    status = ng_peaks(settings, self.jobs, self.count, peaks)
+            if status == NG_OUT_OF_MEMORY:
+                raise MemoryError
+            return [peak for peak in peaks[:self.count]]
+        finally:
+            free(peaks)
+
     cdef object result(self, Py_ssize_t number, tuple tally):
         return tally
 

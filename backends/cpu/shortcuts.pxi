@@ -15,8 +15,6 @@ cdef extern from "Python.h":
         Py_tp_descr_get
 
 
-from libc.math cimport INFINITY
-
 from nanguard.devices.protocol import Stats
 
 cdef tuple STATS_FIELDS = Stats.__slots__
@@ -137,10 +135,8 @@ cdef class Gathering(Jobs):
         return True
 
     cdef object result(self, Py_ssize_t number, tuple tally):
-        """A peak, or a Stats without the cost of a frozen dataclass's ``__init__``."""
+        """A Stats, without the cost of a frozen dataclass's ``__init__``."""
         numel, nan, above, below, zero, low, high, mean, first = tally
-        if self.purpose == PEAKS:
-            return INFINITY if first is not None else 0.0 if low is None else max(-low, high)
         dtype, shape = self.outlines[number]
         if first is not None:
             index = []
@@ -176,7 +172,7 @@ cdef class Shortcuts:
 
     def peaks(self, list tensors, /):
         cdef Gathering work = self.gather(tensors, PEAKS)
-        return None if work is None else work.tallies(&self.engine.settings)
+        return None if work is None else work.peaks(&self.engine.settings)
 
     def unscale_(self, x, scale, /):
         cdef ng_job *job
@@ -205,7 +201,7 @@ cdef class Shortcuts:
         cdef Gathering work = Gathering.__new__(Gathering)
         work.purpose = purpose
         if purpose == MEASURE or purpose == PEAKS:
-            work.outlines = []
+            work.outlines = [] if purpose == MEASURE else None
             for tensor in <list>x:
                 if not self.add_tensor(work, tensor):
                     return None

@@ -36,6 +36,10 @@ def guarded(array, edge):
     return copy
 
 
+def peak(array):
+    return float(np.abs(array.astype(np.complex128)).max(initial=0))
+
+
 @pytest.fixture(scope="module", params=_native.instruction_sets())
 def backend(request):
     chosen = CpuBackend(request.param, 2)
@@ -75,6 +79,7 @@ def test_sources_and_targets_of_every_tail_length(put, name):
             source, expected = put(plain)[::step], plain[::step]
             assert ng.all_finite([source])
             assert_stats(ng.stats(source), expected)
+            assert fast_path.peaks([source]) == [pytest.approx(peak(expected), 1e-15)]
             for wanted in (unscaled(expected, 3.0), unscaled(expected, 3.0, np.float32)):
                 target = put(np.zeros_like(wanted))
                 assert not ng.unscale(source, 3.0, out=target)[1]
@@ -91,6 +96,18 @@ def test_scattered_elements_that_reach_the_edge(put, name):
         assert not ng.unscale_(whole[::step], 3.0)
         plain[::step] = unscaled(plain[::step], 3.0)
         assert_same_values(whole, plain)
+
+
+@pytest.mark.parametrize("name", ["float16", "bfloat16", "float32", "float64"])
+@pytest.mark.usefixtures("backend")
+def test_a_peak_is_found_wherever_it_lies(put, name):
+    for count in 1, 131, 300_001:
+        array = put(np.zeros(count, FORMATS[name].dtype))
+        for place, value in itertools.product({0, count // 3, count - 1}, (-3, -np.inf, np.nan)):
+            array[place] = value
+            expected = [3 if value == -3 else np.inf, 0]
+            assert fast_path.peaks([array, array[:0]]) == expected
+            array[place] = -0.0
 
 
 # Rows of under one vector, of whole vectors, and of neither. Threads share the last shape.

@@ -69,6 +69,8 @@ int ng_find(const ng_settings *settings, ng_job *jobs, int64_t count);
 bool ng_unscale(const ng_settings *settings, ng_job *jobs, int64_t count);
 /* Returns 0, NG_INTERRUPTED or NG_OUT_OF_MEMORY. */
 int ng_stats(const ng_settings *settings, ng_job *jobs, int64_t count, ng_tally *tallies);
+/* The same, for each tensor's largest magnitude alone, which is Inf if any value is not finite. */
+int ng_peaks(const ng_settings *settings, ng_job *jobs, int64_t count, double *peaks);
 
 bool ng_has_openmp(void);
 int ng_thread_limit(const ng_settings *settings);

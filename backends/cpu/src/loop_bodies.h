@@ -171,6 +171,7 @@ const ng_loops PASTE(ng_loops_, NAME) = {
     .find_byte = find_byte,
     .survey = {survey_f16, survey_bf16, survey_f32, survey_f64},
     .survey_carefully = {carefully_f16, carefully_bf16, carefully_f32, carefully_f64},
+    .peak = {peak_f16, peak_bf16, peak_f32, peak_f64},
     .scale = {scale_f16, scale_bf16, scale_f32, scale_f64},
     .widen = {master_f16, master_bf16},
 };

@@ -40,6 +40,8 @@ typedef struct {
     /* Counts the non-finite values, leaves them out of the rest, and sums value * weight. */
     void (*survey_carefully[NG_VECTOR_TYPES])(const char *data, int64_t gap, int64_t span,
                                               double weight, ng_survey *out);
+    /* The bits of the largest magnitude, among which NaN is the greatest. */
+    uint64_t (*peak[NG_VECTOR_TYPES])(const char *data, int64_t gap, int64_t span);
     /* These return whether a written value is non-finite. `widen` writes float32. */
     ng_scale_loop *scale[NG_VECTOR_TYPES];
     ng_scale_loop *widen[NG_BF16 + 1];

@@ -1,4 +1,4 @@
-/* Counts, extremes, mean and the first bad index, in one pass. */
+/* Counts, extremes, mean and the first bad index, in one pass; or the largest magnitude alone. */
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -115,7 +115,7 @@ static void count_run(counter *state, const char *data, int64_t position, int64_
     if (state->wary) place_first_bad(state, tail, position + count - left, left);
 }
 
-static bool count_task(const ng_task *task) {
+static ng_tally tally_of(const ng_task *task) {
     const ng_job *job = task->job;
     bool decoded = job->from->type >= NG_VECTOR_TYPES || job->from->parts > 1;
     counter state = {task->loops, job, decoded ? NG_F64 : job->from->type, false, NOTHING};
@@ -130,7 +130,11 @@ static bool count_task(const ng_task *task) {
         if (decoded) ng_decode(job->from, run, count, values);
         count_run(&state, decoded ? (const char *)values : run, task->start + done, count);
     }
-    ((ng_tally *)task->results)[task->number] = state.tally;
+    return state.tally;
+}
+
+static bool count_task(const ng_task *task) {
+    ((ng_tally *)task->results)[task->number] = tally_of(task);
     return false;
 }
 
@@ -167,6 +171,46 @@ int ng_stats(const ng_settings *settings, ng_job *jobs, int64_t count, ng_tally 
     for (int64_t i = 0; i < count && status != NG_INTERRUPTED; i++) {
         int64_t end = i + 1 < count ? jobs[i + 1].first_task : tasks;
         tallies[i] = combine(&jobs[i], parts + jobs[i].first_task, parts + end);
+    }
+    free(parts);
+    return status;
+}
+
+static double peak_of_run(const ng_loops *loops, int type, const char *data, int64_t bytes) {
+    char tail[NG_ROUND] = {0};
+    ng_sweep sweep = ng_sweep_over(bytes);
+    memcpy(tail, data + sweep.end, bytes - sweep.end);
+    uint64_t peak = sweep.end < bytes ? loops->peak[type](tail, NG_WIDEST, NG_WIDEST) : 0;
+    while (ng_next_block(&sweep)) {
+        uint64_t own = loops->peak[type](data + sweep.offset, sweep.gap, sweep.span);
+        if (own > peak) peak = own;
+    }
+    return peak >= TYPES[type].inf ? INFINITY : ng_value_of(type, peak);
+}
+
+static bool peak_task(const ng_task *task) {
+    const ng_job *job = task->job;
+    const ng_format *format = job->from;
+    double *peak = (double *)task->results + task->number;
+    if (format->type < NG_VECTOR_TYPES && format->parts == 1 && ng_is_one_run(job)) {
+        const char *run = job->source + task->start * format->size;
+        *peak = peak_of_run(task->loops, format->type, run, task->count * format->size);
+    } else {
+        ng_tally all = tally_of(task);
+        *peak = all.first_bad != INT64_MAX ? INFINITY : fmax(-all.min, all.max);
+    }
+    return false;
+}
+
+int ng_peaks(const ng_settings *settings, ng_job *jobs, int64_t count, double *peaks) {
+    int64_t tasks = ng_plan(jobs, count);
+    double *parts = malloc((tasks + 1) * sizeof *parts);
+    if (!parts) return NG_OUT_OF_MEMORY;
+    ng_operation operation = {.work = peak_task, .interruptible = true, .results = parts};
+    int status = ng_run(settings, operation, jobs, count, tasks);
+    for (int64_t i = 0, task = 0; i < count && status != NG_INTERRUPTED; i++) {
+        int64_t end = i + 1 < count ? jobs[i + 1].first_task : tasks;
+        for (peaks[i] = 0; task < end; task++) peaks[i] = fmax(peaks[i], parts[task]);
     }
     free(parts);
     return status;

@@ -1,4 +1,4 @@
-/* The two survey loops of one float type. The includer defines TYPE, its width in BITS, the
+/* The survey loops of one float type. The includer defines TYPE, its width in BITS, the
  * bits of INF, and the vector in which to SUM. */
 
 #define SIGNED PASTE(PASTE(i, BITS), v)
@@ -58,6 +58,16 @@ static TARGET void PASTE(survey_, TYPE)(const char *data, int64_t gap, int64_t s
 static TARGET void PASTE(carefully_, TYPE)(const char *data, int64_t gap, int64_t span,
                                            double weight, ng_survey *out) {
     PASTE(body_, TYPE)(data, gap, span, true, weight, out);
+}
+
+static TARGET uint64_t PASTE(peak_, TYPE)(const char *data, int64_t gap, int64_t span) {
+    SIGNED peaks[NG_STREAMS] = {{0}};
+    EACH_VECTOR(data, gap, span)
+        peaks[stream] = PASTE(max_i, BITS)(peaks[stream], (SIGNED)load(data + at) & (LANE)MAGNITUDE);
+    SIGNED all = PASTE(max_i, BITS)(PASTE(max_i, BITS)(peaks[0], peaks[1]), PASTE(max_i, BITS)(peaks[2], peaks[3]));
+    LANE peak = 0;
+    for (int lane = 0; lane < LANES(all); lane++) peak = all[lane] > peak ? all[lane] : peak;
+    return (uint64_t)peak;
 }
 
 #undef SIGNED
