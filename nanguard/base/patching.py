@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, Self
@@ -135,16 +135,42 @@ def replace(undo: Undo, owner: Any, name: str, replacement: Any) -> None:
         setattr(owner, name, replacement)
 
 
-def _restore(patch: list[Any]) -> None:
+def _restore(*patches: list[Any]) -> None:
     with _lock:
-        owner, name, before, replacement = patch
-        if vars(owner).get(name) is replacement:
-            delattr(owner, name) if before is _MISSING else setattr(owner, name, before)
-        else:  # It has been wrapped again. If that was by us, the later patch takes both out.
-            for later in _live.values():
-                if later[0] is owner and later[1] == name and later[2] is replacement:
-                    later[2] = before
-        _live.pop(id(patch), None)
+        for patch in patches:
+            owner, name, before, replacement = patch
+            if vars(owner).get(name) is replacement:
+                delattr(owner, name) if before is _MISSING else setattr(owner, name, before)
+            else:  # It has been wrapped again. If that was by us, the later patch takes both out.
+                for later in _live.values():
+                    if later[0] is owner and later[1] == name and later[2] is replacement:
+                        later[2] = before
+            _live.pop(id(patch), None)
+
+
+class Wrappers:
+    """As ``replace``, for functions that are wrapped at every step.
+
+    A wrapper is made again only if its function has changed.
+    """
+
+    def __init__(self, places: Iterable[tuple[Any, str, Callable[[Any], Any]]]) -> None:
+        """Each is an owner, a name, and what makes the wrapper."""
+        self._places: list[list[Any]] = [[*each, _MISSING, None] for each in places]
+        """With the function that was last wrapped, and its wrapper."""
+
+    def __call__(self, undo: Undo) -> None:
+        patches = []
+        with _lock:
+            for place in self._places:
+                owner, name, wrap, known, wrapper = place
+                if (function := getattr(owner, name)) != known:
+                    place[3:] = function, (wrapper := wrap(function))
+                patches.append([owner, name, vars(owner).get(name, _MISSING), wrapper])
+            undo.add(_restore, *patches)
+            for patch in patches:
+                _live[id(patch)] = patch
+                setattr(patch[0], patch[1], patch[3])
 
 
 def replace_all(undo: Undo, module: Any, old: dict[str, Any], new: dict[str, Any]) -> None:
