@@ -62,8 +62,8 @@ class PaddleTraining(TrainingAdapter):
     steps, optimizer_clears, model_clears = ("step", "minimize"), "clear_grad", "clear_gradients"
     may_have_buffers = staticmethod(lambda x: compat.buffers_of(x) or compat.parameters_of(x))
 
-    def hook_backward(self, undo: Undo) -> None:
-        events.hook(undo, self, paddle.Tensor, "backward", hooks.backward)
+    def backward_hooks(self) -> list[tuple[Any, str, Any]]:
+        return [(paddle.Tensor, "backward", hooks.backward)]
 
     def hook_updates(self, undo: Undo) -> None:
         for cls in patching.definers(self.optimizer, "step"):
