@@ -92,9 +92,9 @@ def _snapshot_share(size: Size, whole: float) -> float:
 
 def run() -> None:
     rows = []
-    for size, rounds, target, most in (TINY, 150, 0.05, None), (MID_SIZED, 9, 0.01, 0.02):
+    for size, rounds, target, most in (TINY, 150, 0.03, None), (MID_SIZED, 9, 0.006, 0.02):
         whole, guard, loop = _shares(size, rounds)
-        figures = f"{1e3 * whole:.1f}", f"{guard:.2%}", f"{loop:.1%}", f"≤ {target:.0%}"
+        figures = f"{1e3 * whole:.1f}", f"{guard:.2%}", f"{loop:.1%}", f"≤ {target:.1%}"
         both = guard + _snapshot_share(size, whole)
         with_snapshots = (
             f"{both:.2%}",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,7 +32,7 @@ class ModelStep(Step):
     def __init__(self, plan: CopyPlan, *args: Any) -> None:
         super().__init__(*args)
         self._plan, self.optimizers = plan, self._train.optimizers
-        self._waiting = dict(zip(map(id, self.optimizers), self.optimizers, strict=True))
+        self._waiting = {id(each): each for each in self.optimizers}
         """The optimizers whose steps have not yet been allowed or refused."""
         self._moved: set[int] = set()
         """Those that may have written the weights."""
@@ -164,19 +163,19 @@ class ModelStep(Step):
         return is_suspect
 
     def _screen(self, optimizers: Sequence[Any], gauged: Any = None) -> Verdict:
+        unread, has_buffers = self._loss.unread, bool(self._call.snapshot.buffers)
+        if not (unread or has_buffers) and len(optimizers) == 1 and optimizers[0] is gauged:
+            return False
         others = [each for each in optimizers if each is not gauged]
-        has_buffers = bool(self._call.snapshot.buffers)
-        return self._train.screen(self._loss.unread, others, buffers=has_buffers)
+        return self._train.screen(unread, others, buffers=has_buffers)
 
     def _see(self, losses: Sequence[Any], *, scaled: bool = False) -> None:
-        adapter = self._train.adapter
-        for loss in self._loss.see(losses, scaled=scaled):
+        adapter, call = self._train.adapter, self._call
+        for loss in self._loss.counted(losses, scaled=scaled):
             is_number = adapters.of_class(type(loss)) is adapter and math.prod(loss.shape) == 1
-            self._watch.add_loss(
-                self._call.step,
-                adapter.number(loss) if is_number else math.nan,
-                self._call.snapshot.buffers,
-            )
+            number = adapter.number(loss) if is_number else math.nan
+            self._loss.add(loss, is_finite=type(number) is float and math.isfinite(number))
+            self._watch.add_loss(call.step, number, call.snapshot.buffers)
 
     def _to_gauge(
         self, optimizer: Any, scaler: ScalerAdapter | None
@@ -229,7 +228,7 @@ class ModelStep(Step):
         update, diagnosis = self._updates.pop(number, (None, None))
         # Weights that an update has made NaN by itself are no sign of growth.
         if update is not None and (diagnosis or not sizes.is_bad):
-            self._watch.add(number, update._replace(weights=array("f", sizes.peaks)), diagnosis)
+            self._watch.add(number, update.made(sizes.peaks), diagnosis)
         decision = self._observe(Seen.BAD_UPDATE if sizes.is_bad else Seen.SOUND_UPDATE)
         if decision.action is not None:
             evidence, found = evidences.of_update(self._call, optimizer, site)

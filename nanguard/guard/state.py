@@ -137,7 +137,10 @@ class GuardState:
             self._roll_back(function)
         self.watch.before_call(number)
         self.reporter.retry_dumps()
-        scalers = {id(each.scaler): each for each in self._scalers if each.is_on()}
+        scalers = {}
+        for each in self._scalers:
+            if each.is_on():
+                scalers[id(each.scaler)] = each
         call = make(train, number, scalers, self.reporter.ranks, running, self._obstacle)
         call.has_trials = self._settings.trials
         return call
@@ -148,22 +151,11 @@ class GuardState:
         train, number = call.train, call.step
         self._end_pending()
         parts, state = (self._settings, self._decide, self.reporter), self._state_for(function)
-        step: Step
-        if plan is None:
-            train.before_call(running)
-        # Each rank would judge its own loss, and they must act alike.
-        if isinstance(train, ReturnedState) and not self.reporter.ranks.are_several():
-            run = self._run_of(train)
-            given = run.enter(number, call.snapshot.recording)
-            run.watch.used = self.watch.used
-            running.add(self._count_rollbacks, run.watch)
-            step = ReturningStep(run, given, *parts, run.watch, function, call, state)
-        elif isinstance(train, VariableState):
-            step = VariableStep(*parts, self.watch, function, call, state)
-        elif plan is None:
-            step = Step(*parts, self.watch, function, call, state)
-        else:
+        if plan is not None:
             step = self._new_step(running, plan, *parts, self.watch, function, call, state)
+        else:
+            train.before_call(running)
+            step = self._step_of_values(running, function, call, state)
         running.step = step
         running.add(self._end, step, call)
         listeners.listen(running, step)
@@ -223,6 +215,21 @@ class GuardState:
 
     def _new_step(self, running: Running, plan: CopyPlan, *parts: Any) -> Step:
         return ModelStep(plan, *parts)
+
+    def _step_of_values(
+        self, running: Running, function: FunctionRecord, call: Call, state: policy.State
+    ) -> Step:
+        """For a call whose training events cannot be heard."""
+        train, parts = call.train, (self._settings, self._decide, self.reporter)
+        # Each rank would judge its own loss, and they must act alike.
+        if isinstance(train, ReturnedState) and not self.reporter.ranks.are_several():
+            run = self._run_of(train)
+            given = run.enter(call.step, call.snapshot.recording)
+            run.watch.used = self.watch.used
+            running.add(self._count_rollbacks, run.watch)
+            return ReturningStep(run, given, *parts, run.watch, function, call, state)
+        kind = VariableStep if isinstance(train, VariableState) else Step
+        return kind(*parts, self.watch, function, call, state)
 
     def _run_of(self, train: ReturnedState) -> Run:
         if train not in self._runs:

@@ -149,7 +149,7 @@ class Watch:
     def add(self, number: int, update: Update, diagnosis: Diagnosis | None) -> None:
         self.histories[number].add(update, diagnosis)
         self._updates += 1
-        self._reporter.counts.latest[number] = update._replace(parts=())
+        self._reporter.counts.latest[number] = update._replace(parts=()) if update.parts else update
 
     def can_roll_back(self) -> bool:
         return self.used < self._settings.rollbacks

@@ -61,8 +61,8 @@ class TrainingAdapter(ABC):
     # Events
 
     @abstractmethod
-    def hook_backward(self, undo: Undo) -> None:
-        """Sends each outermost backward pass through ``events.backward``."""
+    def backward_hooks(self) -> list[tuple[Any, str, Any]]:
+        """For ``events.hook``. They send each outermost backward pass to ``events.backward``."""
 
     @abstractmethod
     def hook_updates(self, undo: Undo) -> None:
@@ -83,14 +83,13 @@ class TrainingAdapter(ABC):
         """Calls ``events.batch_loaded`` for each batch whose indices are known."""
         return None
 
-    def hook_stray_steps(
+    def stray_step_hooks(
         self,
-        undo: Undo,
         optimizer: Any,
         before: Callable[[Any, Any], tuple[Any, Any]],
         after: Callable[[], None],
-    ) -> None:
-        """Catches a step through a method that was looked up before a gate replaced it.
+    ) -> Callable[[Undo], None] | None:
+        """Gives what catches a step through a method that was looked up before a gate replaced it.
 
         ``before`` is given its arguments and keywords, and gives those to go on with.
         """
@@ -212,6 +211,9 @@ class TrainingAdapter(ABC):
     @abstractmethod
     def parameters(self, optimizer: Any) -> list[Any]:
         """Those that the model computes with."""
+
+    def count_parameters(self, optimizer: Any) -> int:
+        return len(self.parameters(optimizer))
 
     @abstractmethod
     def divisors(self, optimizer: Any) -> list[Any]:

@@ -34,6 +34,8 @@ class Source:
     def __init__(self, adapter: TrainingAdapter) -> None:
         self._adapter = adapter
         self._of_scalers = {"scale": _scale, **dict.fromkeys(adapter.steps, _scaler_step)}
+        self._scaler_methods: list[tuple[type, str]] = []
+        self._passes: patching.Wrappers | None = None
         self.hear_passes = patching.Shared(self._hook_passes)
         self.hear_modules = patching.Shared(adapter.hook_modules)
         self.hear_optimizers = patching.Shared(adapter.hook_optimizers)
@@ -58,11 +60,17 @@ class Source:
         return _gates.setdefault(id(optimizer), Gate(self._adapter, optimizer))
 
     def _hook_passes(self, undo: Undo) -> None:
-        adapter = self._adapter
-        adapter.hook_backward(undo)
-        for cls in patching.family(adapter.scaler):
-            for name in vars(cls).keys() & self._of_scalers:
-                hook(undo, adapter, cls, name, self._of_scalers[name], adapter)
+        adapter, arounds = self._adapter, self._of_scalers
+        family = patching.family(adapter.scaler)
+        methods = [(cls, name) for cls in family for name in arounds if name in cls.__dict__]
+        if self._passes is None or methods != self._scaler_methods:
+            hooks = [(*each, arounds[each[1]], adapter) for each in methods]
+            self._passes = patching.Wrappers(
+                (owner, name, functools.partial(_wrapper, adapter, tuple(around)))
+                for owner, name, *around in (*adapter.backward_hooks(), *hooks)
+            )
+            self._scaler_methods = methods
+        self._passes(undo)
 
     def _hook_schedules(self, undo: Undo) -> None:
         for cls in patching.definers(self._adapter.scheduler, "step"):
@@ -81,12 +89,13 @@ def hook(
     undo: Undo, adapter: TrainingAdapter, owner: Any, name: str, around: Any, *first: Any
 ) -> None:
     """Has ``around(*first, original, *args)`` called in place of a class's or module's function."""
-    patching.replace(undo, owner, name, _wrapper(adapter, getattr(owner, name), around, *first))
+    patching.replace(undo, owner, name, _wrapper(adapter, (around, *first), getattr(owner, name)))
 
 
 @functools.lru_cache(maxsize=256)
-def _wrapper(adapter: TrainingAdapter, original: Any, around: Any, *first: Any) -> Any:
+def _wrapper(adapter: TrainingAdapter, hook: tuple[Any, ...], original: Any) -> Any:
     """The same one at each step, or a compiled step would be compiled again."""
+    around, *first = hook
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -200,9 +209,9 @@ def _scaler_step(
 ) -> Any:
     if local.in_scaler or not adapter.scaler_adapter(scaler).is_on():
         return step(scaler, optimizer, *args, **kwargs)
-    request, updates = _Request(optimizer), local.updates
+    request, updates = _Request(), local.updates
     try:
-        request.make(has_closure=False)
+        request.make(optimizer, has_closure=False)
         if not request.is_allowed(scaler):
             return None
         local.in_scaler = True
@@ -222,26 +231,36 @@ def _scaler_step(
 
 
 class _Request:
-    """One call of a step, and the listeners that have a say in it."""
+    """One call of a step, and the listeners that have a say in it.
 
-    def __init__(self, optimizer: Any) -> None:
-        self.optimizer = optimizer
-        self.asked: list[Listener] = []
-        self.is_taken = False
-        self.error: BaseException | None = None
+    It has no ``__init__``, which a compiler that is at work on the step would take up.
+    """
 
-    def make(self, *, has_closure: bool) -> None:
+    optimizer: Any = None
+    asked: Sequence[Listener] = ()
+    is_taken = False
+    error: BaseException | None = None
+
+    def make(self, optimizer: Any, *, has_closure: bool) -> None:
         """A step on a thread that has no listener belongs to the latest on any thread."""
-        work_begins(optimizer := self.optimizer)
-        own = [x for x in listeners.current() if id(optimizer) in map(id, x.optimizers)]
+        self.optimizer, own = optimizer, []
+        work_begins(optimizer)
+        for listener in listeners.current():
+            for each in listener.optimizers:
+                if each is optimizer:
+                    own.append(listener)
+                    break
         if not own and not listeners.is_replaying() and (gate := _gates.get(id(optimizer))):
             own = gate.listeners[-1:]
-        self.asked = [listener for listener in reversed(own) if not listener.in_step]
+        self.asked = [listener for listener in own[::-1] if not listener.in_step]
         for listener in self.asked:
             listener.step_requested(optimizer, has_closure=has_closure)
 
     def is_allowed(self, scaler: Any = None) -> bool:
-        return all(listener.allows_step(self.optimizer, scaler) for listener in self.asked)
+        for listener in self.asked:
+            if not listener.allows_step(self.optimizer, scaler):
+                return False
+        return True
 
     def enter(self) -> None:
         for listener in self.asked:
@@ -282,10 +301,10 @@ class Gate:
         self._adapter, self._optimizer = adapter, optimizer
         self.listeners: list[Listener] = []
         self._installed, self._patches = patching.Shared(self._install), Undo()
-        self._stand_ins: dict[str, tuple[Any, Any]] = {}
+        self._stand_ins = patching.Wrappers((optimizer, x, self._stand_in) for x in adapter.steps)
+        self._hook_strays = adapter.stray_step_hooks(optimizer, self._open_stray, self._close_stray)
         self._in_place: tuple[Any, Any] = None, None
         self._begin, self._end = adapter.uncompiled(self._open), adapter.uncompiled(self._close)
-        self._new_request = adapter.uncompiled(self._request)
         self._is_open = False
         self._stray: _Request | None = None
 
@@ -304,19 +323,16 @@ class Gate:
         self._is_open, self._stray = False, None
         undo.add(self._patches.close)
         self._patch()
-        self._adapter.hook_stray_steps(undo, self._optimizer, self._open_stray, self._close_stray)
+        if self._hook_strays is not None:
+            self._hook_strays(undo)
 
     def _patch(self) -> None:
-        for name in self._adapter.steps:
-            step = getattr(self._optimizer, name)
-            if name not in self._stand_ins or self._stand_ins[name][0] != step:
-                self._stand_ins[name] = step, self._stand_in(step)
-            patching.replace(self._patches, self._optimizer, name, self._stand_ins[name][1])
+        self._stand_ins(self._patches)
         self._in_place = self._steps()
 
     def _stand_in(self, step: Any) -> Any:
         def stand_in(*args: Any, **kwargs: Any) -> Any:
-            request = self._new_request()
+            request = _Request()
             try:
                 args, kwargs = self._begin(request, args, kwargs)
                 result = step(*args, **kwargs)
@@ -337,11 +353,8 @@ class Gate:
             vars(wrapper)["__func__"] = step.__func__
         return wrapper
 
-    def _request(self) -> _Request:
-        return _Request(self._optimizer)
-
     def _open(self, request: _Request, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        args, kwargs = _gated(request, args, kwargs, _refuse)
+        args, kwargs = _gated(request, self._optimizer, args, kwargs, _refuse)
         request.enter()
         self._is_open |= bool(request.asked)
         return args, kwargs
@@ -360,10 +373,10 @@ class Gate:
             for parameter in self._adapter.parameters(self._optimizer):
                 self._adapter.drop_gradient(parameter)
 
-        request = _Request(self._optimizer)
+        request = _Request()
         try:
             request.is_taken = True
-            args, kwargs = _gated(request, args, kwargs, refuse)
+            args, kwargs = _gated(request, self._optimizer, args, kwargs, refuse)
         except BaseException as error:
             request.is_taken, request.error = False, error
             request.end()
@@ -378,11 +391,15 @@ class Gate:
 
 
 def _gated(
-    request: _Request, args: Any, kwargs: Any, refuse: Callable[[Any], None]
+    request: _Request, optimizer: Any, args: Any, kwargs: Any, refuse: Callable[[Any], None]
 ) -> tuple[Any, Any]:
     """Asks now or, with a closure, gives the arguments that ask after each call of that."""
     closure = kwargs.get("closure", args[0] if args else None)
-    request.make(has_closure=callable(closure))
+    request.make(optimizer, has_closure=callable(closure))
+    if not (request.asked and callable(closure)):
+        if not request.is_allowed():
+            refuse(None)
+        return args, kwargs
 
     def gated() -> Any:
         """Lightning and LBFGS run the forward and backward passes inside the step."""
@@ -391,11 +408,6 @@ def _gated(
             refuse(loss)
         return loss
 
-    if not (request.asked and callable(closure)):
-        if not request.is_allowed():
-            refuse(None)
-    elif "closure" in kwargs:
-        kwargs = {**kwargs, "closure": gated}
-    else:
-        args = gated, *args[1:]
-    return args, kwargs
+    if "closure" in kwargs:
+        return args, {**kwargs, "closure": gated}
+    return (gated, *args[1:]), kwargs

@@ -11,6 +11,7 @@ import copy
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -37,7 +38,8 @@ class History:
         self._gradients: collections.deque[float] = collections.deque(maxlen=_WINDOW)
         self._losses: collections.deque[float] = collections.deque(maxlen=_WINDOW)
         """These two are the reference's, kept apart to be quick."""
-        self._maturing: collections.deque[Update] = collections.deque()
+        self._maturing: collections.deque[tuple[bytes, Any, float, float]] = collections.deque()
+        """Each update's row, parts, gradient and loss."""
         self._count = self._raised_for = self._calm_for = self._outliers = 0
         self._slipping_for = 0
         """Updates for which a rising rate has cost much of what the run had learned."""
@@ -64,7 +66,7 @@ class History:
 
     def judge(self, update: Update) -> Diagnosis | None:
         """Before it is made. It gives one diagnosis for each episode."""
-        if self.episode or not self._reference:
+        if self.episode or not self._gradients:
             return None
         if self._is_spike(update, _SPIKE):
             return self._of_spike(update)
@@ -84,32 +86,33 @@ class History:
     def add(self, update: Update, diagnosis: Diagnosis | None) -> None:
         """Once it has been made, with what ``judge`` said of it."""
         self.episode, self._outliers = diagnosis or self.episode, 0
-        rate = update.rate
+        rate, loss, row = update.rate, update.loss, update.row()
         if rate > _JUMP * self._top_rate > 0 and self._count > 4:  # A warm-up starts so.
             self._jump = self._count, self.updates[-1]
-        self._top_rate = max(self._top_rate, rate)
-        if self._reference and self._is_raised(update):
+        if rate > self._top_rate:
+            self._top_rate = rate
+        if self._gradients and self._is_raised(update):
             self._raised_for, self._calm_for = self._raised_for + 1, 0
         else:
             self._raised_for, self._calm_for = 0, self._calm_for + 1
-            self._maturing.append(update)
-        self.updates.append(update)
+            self._maturing.append((row, update.parts, update.gradient, loss))
+        self.updates.append(row, update.parts)
         self._count += 1
         if self._raised_for >= (_KEPT - 1 if self.episode else _NEW_NORMAL):
-            self._maturing.extend(self._last(self._raised_for))
+            raised = self._last(self._raised_for)
+            self._maturing.extend((x.row(), x.parts, x.gradient, x.loss) for x in raised)
             self._raised_for = 0
         # A slow slide raises the reference with it, and so looks calm from step to step.
-        is_unwell = self._slipping_for or rate < 0 or self._is_worse_than_at_first(update.loss)
-        if diagnosis or (is_unwell and self.episode and not self.episode.is_outlier):
+        if diagnosis or (self.episode and not self.episode.is_outlier and self._is_unwell(update)):
             self._calm_for = 0
         if self._calm_for >= _CALM_AGAIN:
             self.episode = None
-        while len(self._maturing) > min(_LAG, self._count // 2):
-            self._mature(self._maturing.popleft())
-        if math.isfinite(update.loss):
+        while len(self._maturing) > _LAG or len(self._maturing) > self._count // 2:
+            self._mature(*self._maturing.popleft())
+        if math.isfinite(loss):
             if math.isnan(self._first_loss):
-                self._first_loss = self._mean_loss = update.loss
-            self._mean_loss += 0.2 * (update.loss - self._mean_loss)
+                self._first_loss = self._mean_loss = loss
+            self._mean_loss += 0.2 * (loss - self._mean_loss)
             if self._mean_loss < self._best[0]:
                 self._best = self._mean_loss, rate
             best, rate_then = self._best
@@ -138,12 +141,17 @@ class History:
             return self._diagnosis(None)
         return None
 
-    def _mature(self, update: Update) -> None:
-        self._reference.append(update)
-        self._gradients.append(update.gradient)
-        self._top_gradient = max(self._top_gradient, update.gradient)
-        if math.isfinite(update.loss):
-            self._losses.append(update.loss)
+    def _is_unwell(self, update: Update) -> bool:
+        is_slipping = bool(self._slipping_for) or update.rate < 0
+        return is_slipping or self._is_worse_than_at_first(update.loss)
+
+    def _mature(self, row: bytes, parts: Any, gradient: float, loss: float) -> None:
+        self._reference.append(row, parts)
+        self._gradients.append(gradient)
+        if gradient > self._top_gradient:
+            self._top_gradient = gradient
+        if math.isfinite(loss):
+            self._losses.append(loss)
 
     def _last(self, count: int) -> list[Update]:
         return [
@@ -152,21 +160,25 @@ class History:
 
     def _is_raised(self, update: Update) -> bool:
         """Gradients that grow while the loss falls are a run that is getting under way."""
-        has_grown = update.gradient > _RAISED * max(self._gradients) > 0
+        gradient, usual = update.gradient, self._gradients
+        # Here and below, the latest in the reference mostly spares a pass over all of it.
+        has_grown = not gradient <= _RAISED * usual[-1] and gradient > _RAISED * max(usual) > 0
         return (has_grown and not update.loss < self._mean_loss) or self._is_high(update.loss)
 
     def _is_high(self, loss: float, times: float = 1.0) -> bool:
-        if not self._losses or not loss > (most := max(self._losses)):
+        """``times`` is at least 1."""
+        if not self._losses or loss <= (latest := self._losses[-1]) + abs(latest) / 2:
             return False
+        most = max(self._losses)
         return loss > most + times * max(most - min(self._losses), abs(most) / 2)
 
     def _is_spike(self, update: Update, times: float) -> bool:
         if math.isnan(update.gradient):  # The loss must do, where the gradients are not seen.
             return self._is_high(update.loss, times) and self._is_worse_than_at_first(update.loss)
         # Gradients that have died away come back with no harm done.
-        if not update.gradient > max(3 * self._top_gradient, times * max(self._gradients)):
+        if not update.gradient > 3 * self._top_gradient > 0:
             return False
-        if not self._top_gradient:
+        if update.gradient <= times * max(self._gradients):
             return False
         if math.isnan(update.loss) or not self._losses:
             return True
@@ -342,7 +354,8 @@ class History:
 
 def _ratios(now: Sequence[float], then: Sequence[float]) -> np.ndarray:
     """A tensor that began at or near 0, as a bias does, is measured against the others."""
-    new, old = (np.nan_to_num(np.asarray(each, np.float32)).astype(float) for each in (now, then))
+    with np.errstate(over="ignore"):
+        new, old = (np.nan_to_num(np.asarray(x, np.float32)).astype(float) for x in (now, then))
     if new.shape != old.shape or not (old > 0).any():
         return np.zeros(0)
     floor = np.median(old[old > 0]) / 4

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..base.errors import UnreadableError
@@ -87,7 +86,9 @@ class ModelState(TrainState[Snapshot]):
     def snapshot(self, recording: Recording | None = None) -> Snapshot:
         for model in self.given if self.optimizers else ():
             self.adapter.require_support(model)
-        copies = [(slot, self.adapter.copy(slot.tensor)) for slot in self._slots()]
+        copies = []
+        for slot in self._slots():
+            copies.append((slot, self.adapter.copy(slot.tensor)))
         # Once a buffer has been set, a step that spoils it is at fault. Between steps, the program
         # may unset it again.
         for slot, copy in copies if self._constants else ():
@@ -127,7 +128,10 @@ class ModelState(TrainState[Snapshot]):
         return () if self.model is None else self.adapter.modules(self.model)
 
     def parameters(self, optimizers: Sequence[Any]) -> list[Any]:
-        return list(itertools.chain.from_iterable(map(self.adapter.parameters, optimizers)))
+        found = []
+        for optimizer in optimizers:
+            found += self.adapter.parameters(optimizer)
+        return found
 
     def all_parameters(self) -> list[Any]:
         own = [p for _, each in self.modules() for p in self.adapter.parameters_of(each).values()]
@@ -191,7 +195,9 @@ class ModelState(TrainState[Snapshot]):
     def weights_of(self, optimizer: Any) -> tuple[list[Any], Verdict]:
         """Those that must be finite, and the verdict on all else that ``check_update`` checks."""
         parameters, state = self.adapter.parameters(optimizer), self.adapter.divisors(optimizer)
-        apart = [(id(p), p) for p in parameters if id(p) in self._allowed] if self._allowed else []
+        if not self._allowed:
+            return parameters, self.start_check(state) if state else False
+        apart = [(id(p), p) for p in parameters if id(p) in self._allowed]
         plain = [None if id(p) in self._allowed else p for p in parameters] if apart else parameters
         return plain, self._start_judging(state, apart) if state or apart else False
 
@@ -199,7 +205,7 @@ class ModelState(TrainState[Snapshot]):
         self, verdict: Verdict, numbers: Sequence[Number], tensors: list[Any], ranks: Ranks
     ) -> Sizes:
         """With one wait and one vote. ``None`` among the tensors has the size 0."""
-        flags, near = self.adapter.flags, next(self.near())
+        flags, near = self.adapter.flags, self.near()[0]
         if flags is not None and not self.adapter.is_on_host(near):
             vector = flags.gauge(verdict, numbers, tensors, near, ranks)
             return Sizes.of(flags.fetch([vector])(), len(numbers))
@@ -227,7 +233,10 @@ class ModelState(TrainState[Snapshot]):
         return bool(parameters) and all(map(self.adapter.has_values, parameters))
 
     def outline(self) -> object:
-        return len(self.parameters(self.optimizers))
+        count = 0
+        for optimizer in self.optimizers:
+            count += self.adapter.count_parameters(optimizer)
+        return count
 
     def size(self) -> int:
         return sum(map(self.adapter.nbytes, self._whole().tensors))
@@ -276,14 +285,14 @@ class ModelState(TrainState[Snapshot]):
         flags, are_several = self.adapter.flags, ranks.are_several()
         if not are_several and (type(verdict) is bool or len(list(parts_of(verdict))) == 1):
             return bool(verdict)
-        if flags is None or self.adapter.is_on_host(near := next(self.near())):
+        if flags is None or self.adapter.is_on_host(near := self.near()[0]):
             return ranks.any(bool(verdict))
         flag = flags.of(verdict, near)
         return bool(flags.on_any_rank([flag], ranks.group)[0] if are_several else flag)
 
-    def near(self) -> Iterator[Any]:
+    def near(self) -> list[Any]:
         """The weights, for the sake of their device."""
-        yield from self.parameters(self.optimizers) or self.all_parameters()
+        return self.parameters(self.optimizers) or self.all_parameters()
 
     def buffer_stamps(self) -> dict[Hashable, Hashable]:
         """One changes when its buffer is replaced, or is written by the usual means."""
@@ -313,11 +322,15 @@ class ModelState(TrainState[Snapshot]):
 
     def _slots(self) -> list[Slot]:
         """It is run at each step, so the model is walked again only if its modules have changed."""
-        if list(map(self.adapter.children_of, self._modules)) != self._children:
-            self._modules = [module for _, module in self.modules()]
-            self._children = [dict(self.adapter.children_of(each)) for each in self._modules]
-        holders = filter(self.adapter.may_have_buffers, self._modules)
-        return [Slot(module, *each) for module in holders for each in self.adapter.buffers(module)]
+        adapter = self.adapter
+        if [*map(adapter.children_of, self._modules)] != self._children:
+            self._modules, none = [module for _, module in self.modules()], dict[str, Any]()
+            self._children = [dict(adapter.children_of(each)) or none for each in self._modules]
+        slots = []
+        for module in filter(adapter.may_have_buffers, self._modules):
+            for key, tensor in adapter.buffers(module):
+                slots.append(Slot(module, key, tensor))
+        return slots
 
     def _write(self, buffers: list[tuple[Slot, Any]]) -> None:
         for slot, values in buffers:

@@ -19,13 +19,14 @@ _GENERATORS = (
     "torch.Generator",
 )
 _TWISTER_BYTES = 625 * 4
-_last_numpy: list[tuple[bytes, Any]] = [(b"", None)]
 
 
 def capture(own: adapters.TrainingAdapter | None) -> dict[str, Any]:
     """With no framework of its own, a step may use any."""
-    state = {each.name: each.random_state() for each in ([own] if own else adapters.awake())}
-    state["python"] = random.getstate()
+    state = {}
+    for each in [own] if own else adapters.awake():
+        state[each.name] = each.random_state()
+    state["python"] = _python_state()
     if "numpy.random" in sys.modules:
         state["numpy"] = _numpy_state()
     return state
@@ -61,14 +62,49 @@ def _kind_of(value: Any) -> str | None:
     return None
 
 
+class _Twister:
+    """The last state that was taken of a Mersenne Twister.
+
+    To take one costs far more than to compare its memory, and most steps draw nothing from it.
+    """
+
+    def __init__(self, generator: Any, address: int, size: int) -> None:
+        self.generator = generator
+        self.memory: Any = (ctypes.c_char * size).from_address(address)
+        self.last: tuple[bytes, Any] = b"", None
+
+
+def _of_python() -> _Twister | None:
+    """In CPython, its words are all that the C class adds to an object."""
+    generator: Any = getattr(random.getstate, "__self__", None)
+    if sys.implementation.name != "cpython" or type(generator) is not random.Random:
+        return None
+    start, end = object.__basicsize__, random.Random.__mro__[1].__basicsize__
+    is_inside = end - start >= _TWISTER_BYTES
+    return _Twister(generator, id(generator) + start, end - start) if is_inside else None
+
+
+_python, _numpy = _of_python(), _Twister(None, 0, 0)
+
+
+def _python_state() -> Any:
+    if _python is None:
+        return random.getstate()
+    seen, state = _python.last
+    if not seen.startswith(_python.memory) or state[2] is not _python.generator.gauss_next:
+        _python.last = _, state = _python.memory.raw, random.getstate()
+    return state
+
+
 def _numpy_state() -> Any:
-    """``get_state`` takes 0.1 ms, and most steps draw nothing from NumPy."""
-    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    if not isinstance(generator, np.random.MT19937):
-        return np.random.get_state(legacy=False)
-    raw = ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)
-    seen, state = _last_numpy[0]
-    if raw != seen or state["has_gauss"]:  # A spare normal value is used up without a draw.
-        state = np.random.get_state(legacy=False)
-        _last_numpy[0] = raw, state
+    global _numpy
+    own, generator = _numpy, np.random.get_bit_generator()  # type: ignore[attr-defined]
+    if generator is not own.generator:
+        if not isinstance(generator, np.random.MT19937):
+            return np.random.get_state(legacy=False)
+        _numpy = own = _Twister(generator, generator.ctypes.state_address, _TWISTER_BYTES)
+    seen, state = own.last
+    # A spare normal value is used up without a draw.
+    if not seen.startswith(own.memory) or state["has_gauss"]:
+        own.last = _, state = own.memory.raw, np.random.get_state(legacy=False)
     return state

@@ -18,6 +18,7 @@ from . import attributes, randomness
 from .adapter import TrainingAdapter
 from .values import Named, is_donated, leaves
 
+_PLAIN = frozenset((type(None), bool, int, float, str))
 MOST_WATCHED = 4
 LARGEST_COPIED = 1 << 20
 """Bytes. A larger argument may be a whole data set, and is copied only if calls change it."""
@@ -42,15 +43,14 @@ class Recording:
         self.floats: list[Any] = []
         """The first few tensors among the arguments that could be out of scale."""
         self.given = args, dict(kwargs)
-        self.args = tuple([nest.mapped(value, self._kept) for value in args])
-        self.kwargs = {key: nest.mapped(value, self._kept) for key, value in kwargs.items()}
+        self.args = tuple(map(self._held, args))
+        self.kwargs = {key: self._held(value) for key, value in kwargs.items()} if kwargs else {}
         self.random = randomness.capture(adapter)
         self._enter_modes = adapter.modes(toggled) if adapter else None
-        self._attributes = [
-            (each, dict(vars(each)))
-            for each in owners
-            if isinstance(getattr(each, "__dict__", None), dict)
-        ]
+        self._attributes = []
+        for each in owners:
+            if isinstance(own := getattr(each, "__dict__", None), dict):
+                self._attributes.append((each, dict(own)))
 
     def rewind(self, undo: Undo) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Brings back what the call found, and gives arguments that the function may use up."""
@@ -65,7 +65,10 @@ class Recording:
         return args, kwargs
 
     def lost_an_argument(self) -> bool:
-        return any(own.version(tensor) != version for own, tensor, version in self._uncopied)
+        for adapter, tensor, version in self._uncopied:
+            if adapter.version(tensor) != version:
+                return True
+        return False
 
     def obstacle(self) -> str:
         """Why the call cannot be run again, if it cannot."""
@@ -116,24 +119,33 @@ class Recording:
         names = {id(value): name for name, value in nest.plain_leaves(self.named())}
         return [names.get(id(each), "") for each in self.floats]
 
-    def _kept(self, value: Any) -> Any:
-        kept = self._copied_if_small(value)
-        if len(self.floats) < MOST_WATCHED and "float" in str(getattr(kept, "dtype", "")).lower():
-            self.floats.append(kept)
-        return kept
+    def _held(self, argument: Any) -> Any:
+        if (cls := type(argument)) in _PLAIN:
+            return argument
+        if (adapter := self._adapter) is not None and cls is adapter.tensor:
+            return self._kept_tensor(adapter, argument)
+        return nest.mapped(argument, self._kept)
 
-    def _copied_if_small(self, value: Any) -> Any:
+    def _kept(self, value: Any) -> Any:
         adapter = adapters.of_class(type(value))
         if adapter is not None and isinstance(value, adapter.tensor):
-            if not self._copy_all and adapter.nbytes(value) > LARGEST_COPIED:
-                self._uncopied.append((adapter, value, adapter.version(value)))
-                return value
-        elif isinstance(value, np.ndarray):  # It keeps no count of writes, so more is copied.
-            if value.nbytes > 16 * LARGEST_COPIED:
-                return value
-        elif isinstance(value, Iterator):
-            self._takes_iterator = True
-        return _copied(value)
+            return self._kept_tensor(adapter, value)
+        self._takes_iterator |= isinstance(value, Iterator)
+        # An array keeps no count of writes, so more is copied.
+        if not (isinstance(value, np.ndarray) and value.nbytes > 16 * LARGEST_COPIED):
+            value = _copied(value)
+        if len(self.floats) < MOST_WATCHED and "float" in str(getattr(value, "dtype", "")).lower():
+            self.floats.append(value)
+        return value
+
+    def _kept_tensor(self, adapter: TrainingAdapter, tensor: Any, /) -> Any:
+        if not self._copy_all and adapter.nbytes(tensor) > LARGEST_COPIED:
+            self._uncopied.append((adapter, tensor, adapter.version(tensor)))
+        elif type(tensor) is adapter.tensor or not isinstance(tensor, adapter.parameter):
+            tensor = adapter.copy(tensor)
+        if len(self.floats) < MOST_WATCHED and adapter.is_float(tensor):
+            self.floats.append(tensor)
+        return tensor
 
 
 def _copied(value: Any) -> Any:

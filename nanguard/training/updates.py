@@ -6,16 +6,15 @@ import copy
 import enum
 import itertools
 import math
+import struct
 from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from .gauges import Sizes
 
 _HEAD = 8
-"""A row starts with four figures, and with where each of its four vectors ends."""
+"""A row starts with four figures, and with the lengths of its four vectors."""
 
 
 class Update(NamedTuple):
@@ -37,39 +36,53 @@ class Update(NamedTuple):
 
     @property
     def rate(self) -> float:
-        return max(self.rates, key=abs, default=math.nan)
+        if len(rates := self.rates) == 1:
+            return rates[0]
+        return max(rates, key=abs, default=math.nan)
+
+    def made(self, weights: Sequence[float]) -> Update:
+        """With the sizes that it left."""
+        return Update(*self[:-2], weights, self.parts)
+
+    def row(self) -> bytes:
+        """All but its parts, as ``Recent`` holds it."""
+        step, loss, rates, gradient, applied, gradients, arguments, weights, _ = self
+        lengths = len(rates), len(gradients), len(arguments), len(weights)
+        row = step, loss, gradient, applied, *lengths, *rates, *gradients, *arguments, *weights
+        return struct.pack(f"{len(row)}d", *row)
 
 
 class Recent(Sequence[Update]):
     """The last so many updates, in memory that is taken once and does not grow with the steps."""
 
     def __init__(self, most: int) -> None:
-        self._rows, self._count = np.zeros((most, 0)), 0
+        self._rows, self._width, self._most, self._count = bytearray(), 0, most, 0
         self._parts: list[Any] = [()] * most
 
     def __len__(self) -> int:
-        return min(self._count, len(self._rows))
+        return min(self._count, self._most)
 
     def __getitem__(self, index: int) -> Update:  # type: ignore[override]
-        place = range(self._count - len(self), self._count)[index] % len(self._rows)
-        row = self._rows[place]
-        step, loss, gradient, applied, *ends = row[:_HEAD].tolist()
-        bounds = itertools.pairwise([_HEAD, *map(int, ends)])
-        rates, gradients, arguments, weights = (row[a:b].tolist() for a, b in bounds)
+        place = range(self._count - len(self), self._count)[index] % self._most
+        row = array("d", self._rows[place * self._width : (place + 1) * self._width]).tolist()
+        step, loss, gradient, applied, *lengths = row[:_HEAD]
+        bounds = itertools.pairwise(itertools.accumulate(map(int, lengths), initial=_HEAD))
+        rates, gradients, arguments, weights = (row[a:b] for a, b in bounds)
         figures = gradient, applied, gradients, arguments, weights
         return Update(int(step), loss, tuple(rates), *figures, self._parts[place])
 
-    def append(self, update: Update) -> None:
-        vectors = update.rates, update.gradients, update.arguments, update.weights
-        ends = list(itertools.accumulate(map(len, vectors), initial=_HEAD))
-        if (missing := ends[-1] - self._rows.shape[1]) > 0:
-            self._rows = np.pad(self._rows, ((0, 0), (0, missing)))
-        row = self._rows[place := self._count % len(self._rows)]
-        row[:_HEAD] = update.step, update.loss, update.gradient, update.applied, *ends[1:]
-        for vector, start, end in zip(vectors, ends, ends[1:], strict=False):
-            row[start:end] = vector
-        self._parts[place] = update.parts
+    def append(self, row: bytes, parts: Sequence[tuple[int, Any]]) -> None:
+        if len(row) > self._width:
+            self._widen(len(row))
+        place = self._count % self._most
+        start = place * self._width
+        self._rows[start : start + len(row)] = row
+        self._parts[place] = parts
         self._count += 1
+
+    def _widen(self, width: int) -> None:
+        rows = (self._rows[n * self._width : (n + 1) * self._width] for n in range(self._most))
+        self._rows, self._width = bytearray().join(x.ljust(width, b"\0") for x in rows), width
 
     def copy(self) -> Recent:
         other = copy.copy(self)
@@ -82,13 +95,15 @@ def update_of(step: int, rates: tuple[float, ...], sizes: Sizes, *, is_raw: bool
 
     Gradients that are ``is_raw`` have yet to be clipped.
     """
-    loss, clipped_by, scale, *arguments = [
-        x if math.isfinite(x) else math.nan for x in sizes.numbers
-    ]
+    _, numbers, gradients = sizes
+    if not math.isfinite(sum(numbers)):
+        numbers = [x if math.isfinite(x) else math.nan for x in numbers]
+    loss, clipped_by, scale, *arguments = numbers
     clipped_by = clipped_by if clipped_by >= 1 else 1.0
     factor = (1.0 if is_raw else clipped_by) / (scale or math.nan)
-    gradient = max(sizes.peaks, default=0.0) * factor
-    gradients = array("f", sizes.peaks if factor == 1 else [each * factor for each in sizes.peaks])
+    gradient = (max(gradients) if gradients else 0.0) * factor
+    if factor != 1:
+        gradients = [each * factor for each in gradients]
     return Update(step, loss, rates, gradient, gradient / clipped_by, gradients, arguments)
 
 

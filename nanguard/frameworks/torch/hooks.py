@@ -12,7 +12,7 @@ from torch.optim import optimizer as optimizers
 from ...base import listeners, patching, stack
 from ...base.failures import optional
 from ...base.patching import Undo
-from ...base.private import Missing
+from ...base.private import Missing, always
 from ...training import events
 from . import compat, sizes
 from .operators import unseen
@@ -24,9 +24,13 @@ def backward(original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
     run = functools.partial(original, tensors, *args, **kwargs)
     if compat.running_pass() != -1:  # Reentrant checkpointing has passes of its own.
         return run()
-    given = tensors if isinstance(tensors, (list, tuple)) else [tensors]
-    roots = [each for each in given if isinstance(each, torch.Tensor)]
-    return events.backward(run, roots, [each for each in roots if each.numel() == 1])
+    roots, losses = [], []
+    for each in tensors if isinstance(tensors, (list, tuple)) else [tensors]:
+        if isinstance(each, torch.Tensor):
+            roots.append(each)
+            if each.numel() == 1:
+                losses.append(each)
+    return events.backward(run, roots, losses)
 
 
 def clip(
@@ -103,12 +107,27 @@ _returned = torch.compiler.disable(events.module_returned)
 
 
 def on_step(undo: Undo, register: Callable[[Any], Any], key: str, hook: Any) -> None:
+    StepHooks(key, (register, hook))(undo)
+
+
+class StepHooks:
     """Under one key each time, or a compiled ``optimizer.step`` would be compiled again."""
-    key, tables = f"nanguard: {key}", list[Any]()
-    undo.add(lambda: [table.pop(key, None) for table in tables])
-    handle = register(functools.partial(_uncompiled, hook))
-    tables.append(table := handle.hooks_dict_ref())
-    table[key] = table.pop(handle.id)
+
+    def __init__(self, key: str, *hooks: tuple[Callable[[Any], Any], Any]) -> None:
+        """Each comes after the function that registers it, and has a table of its own."""
+        self._key = f"nanguard: {key}"
+        self._hooks = [(register, functools.partial(_uncompiled, hook)) for register, hook in hooks]
+        self._tables: list[Callable[[], Any]] = [always(None)] * len(hooks)
+        """Weak references, from the handles that torch gave."""
+
+    def __call__(self, undo: Undo) -> None:
+        for number, (register, hook) in enumerate(self._hooks):
+            if (table := self._tables[number]()) is None:
+                with register(always(None)) as handle:
+                    self._tables[number] = handle.hooks_dict_ref
+                    table = handle.hooks_dict_ref()
+            undo.add(table.pop, self._key, None)
+            table[self._key] = hook
 
 
 _uncompiled = torch.compiler.disable(lambda hook, *args: hook(*args))

@@ -34,10 +34,9 @@ from .kept_graph import KeptGraph
 from .master_weights import MasterWeights
 from .operators import unseen
 
-_PARAMETERS = operator.itemgetter("params")
 _SETTINGS = {"lr", "initial_lr", "momentum", "weight_decay", "eps"}
 _EXACT = torch.int64, torch.int32, torch.bool
-_DIVISORS = ("exp_avg_sq", "square_avg", "sum", "exp_inf", "row_var", "col_var", "variance")
+_DIVISORS = {"exp_avg_sq", "square_avg", "sum", "exp_inf", "row_var", "col_var", "variance"}
 
 
 class TorchScaler(ScalerAdapter):
@@ -98,10 +97,10 @@ class TorchTraining(TrainingAdapter):
     gradient = staticmethod(operator.attrgetter("grad"))
     steps, optimizer_clears, model_clears = ("step",), "zero_grad", "zero_grad"
 
-    def hook_backward(self, undo: Undo) -> None:
-        events.hook(undo, self, torch.autograd, "backward", hooks.backward)
-        if not isinstance(compat.clip_by_norm, Missing):
-            events.hook(undo, self, torch.nn.utils.clip_grad, compat.CLIP_BY_NORM, hooks.clip)
+    def backward_hooks(self) -> list[tuple[Any, str, Any]]:
+        clip = torch.nn.utils.clip_grad, compat.CLIP_BY_NORM, hooks.clip
+        hears_clips = not isinstance(compat.clip_by_norm, Missing)
+        return [(torch.autograd, "backward", hooks.backward), *[clip] * hears_clips]
 
     def hook_updates(self, undo: Undo) -> None:
         hooks.updates(undo)
@@ -117,19 +116,21 @@ class TorchTraining(TrainingAdapter):
     def hook_loaders(self, undo: Undo) -> None:
         loaders.hook(undo)
 
-    def hook_stray_steps(
+    def stray_step_hooks(
         self,
-        undo: Undo,
         optimizer: Any,
         before: Callable[[Any, Any], tuple[Any, Any]],
         after: Callable[[], None],
-    ) -> None:
+    ) -> Callable[[Undo], None]:
         def with_self(_: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
             others, kwargs = before(args[1:], kwargs)
             return (args[0], *others), kwargs
 
-        hooks.on_step(undo, optimizer.register_step_pre_hook, "gate", with_self)
-        hooks.on_step(undo, optimizer.register_step_post_hook, "gate", lambda *_: after())
+        return hooks.StepHooks(
+            "gate",
+            (optimizer.register_step_pre_hook, with_self),
+            (optimizer.register_step_post_hook, lambda *_: after()),
+        )
 
     def bare(self, model: Any) -> Any:
         if isinstance(model, (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)):
@@ -239,11 +240,18 @@ class TorchTraining(TrainingAdapter):
             return [of_master.get(id(p), p) for p in _updated(optimizer)]
         return _updated(optimizer)
 
+    def count_parameters(self, optimizer: Any) -> int:
+        count = 0
+        for group in _groups(optimizer):
+            count += len(group["params"])
+        return count
+
     def divisors(self, optimizer: Any) -> list[Any]:
-        states = list(filter(dict.__instancecheck__, optimizer.state.values()))
-        found: list[Any] = []
-        for key in set().union(*states).intersection(_DIVISORS):
-            found += map(dict.get, states, itertools.repeat(key))
+        found = []
+        for state in optimizer.state.values():
+            for key in state if isinstance(state, dict) else ():
+                if key in _DIVISORS:
+                    found.append(state[key])
         return found
 
     def settings(self, optimizer: Any, parameter: Any) -> Settings:
@@ -296,7 +304,10 @@ class TorchTraining(TrainingAdapter):
         return [*_updated(optimizer), *same.values()], rearrange
 
     def rates(self, optimizer: Any) -> tuple[float, ...]:
-        return tuple([_rate(group.get("lr")) for group in _groups(optimizer)])
+        rates = []
+        for group in _groups(optimizer):
+            rates.append(rate if type(rate := group.get("lr")) is float else _rate(rate))
+        return tuple(rates)
 
     def cap_rates(self, optimizer: Any, caps: Sequence[float]) -> None:
         padded = itertools.chain(caps, itertools.repeat(max(caps)))  # For groups that came later.
@@ -374,9 +385,10 @@ class TorchTraining(TrainingAdapter):
         return bool(compat.mode_stack())
 
     def modes(self, parameters: Sequence[Any]) -> Callable[[Undo], None]:
-        devices = filter(None, ("cpu", compat.accelerator()))
-        casts = [(d, torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in devices]
-        needs = [(p, p.requires_grad) for p in parameters]
+        casts = [("cpu", torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu"))]
+        if kind := compat.accelerator():
+            casts.append((kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)))
+        needs = [(p, p.requires_grad) for p in parameters] if parameters else []
         return functools.partial(_enter_modes, torch.is_grad_enabled(), casts, needs)
 
     def prepare_replay(self, undo: Undo, parameters: Sequence[Any]) -> None:
@@ -413,7 +425,7 @@ class TorchTraining(TrainingAdapter):
 
     def random_state(self) -> Any:
         state = {"cpu": torch.default_generator.get_state()}
-        if (module := _started_accelerator()) is not None:
+        if compat.accelerator() and (module := _started_accelerator()) is not None:
             state["accelerator"] = module.get_rng_state()
             if (count := module.device_count()) > 1:  # This makes no context on any of them.
                 state["accelerators"] = [module.get_rng_state(index) for index in range(count)]
@@ -445,7 +457,10 @@ def _rate(rate: Any) -> float:
 
 
 def _updated(optimizer: Any) -> list[Any]:
-    return list(itertools.chain.from_iterable(map(_PARAMETERS, _groups(optimizer))))
+    found: list[Any] = []
+    for group in _groups(optimizer):
+        found += group["params"]
+    return found
 
 
 def _copied(state: Any) -> Any:
@@ -456,7 +471,7 @@ def _copied(state: Any) -> Any:
 
 def _started_accelerator() -> Any:
     """Asking for a GPU's random state would otherwise start it."""
-    module = compat.accelerator() and sys.modules.get(f"torch.{compat.accelerator()}")
+    module = sys.modules.get(f"torch.{compat.accelerator()}")
     return module if module and getattr(module, "is_initialized", lambda: True)() else None
 
 

@@ -9,13 +9,11 @@ from typing import Any
 from ...base import stack
 from ...base.failures import pass_on_signals
 from ...base.stack import Line
-from ...tensors import nest
 from ...training import randomness
 from ...training.adapter import TrainingAdapter
 from ...training.recording import LARGEST_COPIED, MOST_WATCHED, Recording
 from ...training.values import Named
 
-_PLAIN = frozenset((type(None), bool, int, float, str))
 _DEEPEST = 3
 
 
@@ -54,6 +52,7 @@ class Forward(Recording):
     _copy_all = _takes_iterator = is_computed = False
     """The last says whether an argument came out of earlier ops of the step."""
     nbytes = 0
+    _copied: list[tuple[Any, int]]
 
     def __init__(
         self,
@@ -66,7 +65,7 @@ class Forward(Recording):
     ) -> None:
         """Unless it ``copies`` the small tensors, it only notes their versions."""
         self.function, self._adapter, self._copies = ModuleCall(module), adapter, copies
-        self._uncopied, self._copied, self.floats = [], list[tuple[Any, int]](), []
+        self._uncopied, self._copied, self.floats = [], [], []
         self.args = tuple(map(self._held, arguments[0]))
         self.kwargs = {key: self._held(value) for key, value in arguments[1].items()}
         self.given, self.is_training = (self.args, self.kwargs), module.training
@@ -97,16 +96,10 @@ class Forward(Recording):
         version = self._adapter.version
         return self.lost_an_argument() or any(version(x) != old for x, old in self._copied)
 
-    def _held(self, value: Any) -> Any:
-        if type(value) in _PLAIN:
-            return value
-        is_tensor = type(value) is self._adapter.tensor
-        return self._kept(value) if is_tensor else nest.mapped(value, self._kept)
-
-    def _kept(self, value: Any) -> Any:
-        adapter = self._adapter
-        if not isinstance(value, adapter.tensor) or isinstance(value, adapter.parameter):
-            return super()._kept(value)
+    def _kept_tensor(self, adapter: TrainingAdapter, value: Any, /) -> Any:
+        is_plain = type(value) is adapter.tensor
+        if adapter is not self._adapter or (not is_plain and isinstance(value, adapter.parameter)):
+            return super()._kept_tensor(adapter, value)
         self.nbytes += (size := adapter.nbytes(value))
         if adapter.needs_gradient(value):
             self.is_computed, value = True, adapter.detached(value)

@@ -66,20 +66,28 @@ class Loss:
                 self.value, self.is_known_bad = loss, True
         return self.is_known_bad
 
-    def see(self, losses: Sequence[Any], *, scaled: bool = False) -> Sequence[Any]:
-        """Gives those that count: once a scaler has had the loss, a backward pass's is scaled."""
+    def see(self, losses: Sequence[Any], *, scaled: bool = False) -> None:
+        for loss in self.counted(losses, scaled=scaled):
+            self.add(loss)
+
+    def counted(self, losses: Sequence[Any], *, scaled: bool) -> Sequence[Any]:
+        """Once a scaler has had the loss, a backward pass's is scaled, and does not count."""
         self._is_scaled |= scaled
-        for loss in (losses := losses if scaled or not self._is_scaled else ()):
-            if self.is_known_bad:
-                break
-            self.value, adapter = loss, self._train.adapter
-            is_far = adapter and isinstance(loss, adapter.tensor) and not adapter.is_on_host(loss)
-            if adapter and is_far and not self._is_suspect:
-                self.unread.append(adapter.copy(loss))
-            elif not self._train.are_finite([loss]):  # Now, while the graph holds its tensors.
-                self._fingerprint, self.is_known_bad = self.fingerprint(), True
-                self.value = self._ask(lambda adapter: adapter.copy(self.value), loss)
-        return losses
+        return losses if scaled or not self._is_scaled else ()
+
+    def add(self, loss: Any, *, is_finite: bool = False) -> None:
+        """It need not be looked at if the caller has read it, and it ``is_finite``."""
+        if self.is_known_bad:
+            return
+        self.value, adapter = loss, self._train.adapter
+        if is_finite:
+            return
+        is_far = adapter and isinstance(loss, adapter.tensor) and not adapter.is_on_host(loss)
+        if adapter and is_far and not self._is_suspect:
+            self.unread.append(adapter.copy(loss))
+        elif not self._train.are_finite([loss]):  # Now, while the graph holds its tensors.
+            self._fingerprint, self.is_known_bad = self.fingerprint(), True
+            self.value = self._ask(lambda adapter: adapter.copy(self.value), loss)
 
     def drop_graph(self) -> None:
         if not self.is_known_bad:

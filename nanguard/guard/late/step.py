@@ -113,7 +113,7 @@ class LateStep(ModelStep):
     def _gauge(
         self, optimizer: Any, verdict: Any, numbers: Sequence[Any], tensors: list[Any]
     ) -> tuple[Flag, Gauge]:
-        vector = self._flags.gauge(verdict, numbers, tensors, next(self._train.near()), self._ranks)
+        vector = self._flags.gauge(verdict, numbers, tensors, self._train.near()[0], self._ranks)
         rates = self._train.adapter.rates(optimizer)
         return self._flag(vector[0] != 0), Gauge(optimizer, rates, len(numbers), vector)
 
@@ -149,7 +149,7 @@ class LateStep(ModelStep):
         self._put_back_at = self._train.buffer_stamps()
 
     def _flag(self, verdict: Any) -> Flag:
-        return self._flags.of(verdict, next(self._train.near()))
+        return self._flags.of(verdict, self._train.near()[0])
 
     def _agreed(self, *flags: Flag) -> Sequence[Flag]:
         if not self._ranks.are_several():
