@@ -7,8 +7,8 @@ heard of only when something uses it.
 from __future__ import annotations
 
 import contextlib
+import importlib
 import operator
-import pkgutil
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -96,7 +96,13 @@ class PrivateNames:
         return Missing(self.message(name, lost), otherwise) if lost else otherwise
 
 
-resolve: Callable[[str], Any] = pkgutil.resolve_name
+def resolve(path: str) -> Any:
+    """As ``pkgutil.resolve_name``, which is too slow for a name that is used at each step."""
+    module, _, names = path.partition(":")
+    found = importlib.import_module(module)
+    return operator.attrgetter(names)(found) if names else found
+
+
 read: Callable[[Any, str], Any] = getattr
 _said: set[str] = set()
 
