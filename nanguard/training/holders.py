@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Hashable, Iterable, Mapping
@@ -36,9 +37,11 @@ class Holders:
         self._given = {**models, **{nest.join("optimizer", n): x for n, x in optimizers.items()}}
         self._reached: dict[Hashable, tuple[Any, Named]] = {}
         """For each step: the function that was last searched, and what it leads to."""
+        self._known: tuple[list[object], list[Variable]] = [], []
+        """The outlines of those that were given, and their variables then."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_reached": {}}
+        return {**vars(self), "_reached": {}, "_known": ([], [])}
 
     def others(self, recording: Recording | None) -> Named:
         """Those that the guard was not given: the step's arguments, and what it closes over."""
@@ -56,7 +59,7 @@ class Holders:
 
     def variables(self, others: Named) -> list[Variable]:
         """A weight of a model that the guard was not given is protected as any state is."""
-        own = self._of(self._given)
+        own = self._of_given()
         known = {id(each.handle) for each in own} if others else ()
         more = (each for each in self._of(others) if id(each.handle) not in known)
         return own + [x._replace(kind=Kind.STATISTIC) if x.kind is Kind.WEIGHT else x for x in more]
@@ -88,6 +91,15 @@ class Holders:
             if id(each) not in known and self._adapter.holds_variables(each):
                 found[f"{name} {len(found)}" if name in found else name] = each
         return found
+
+    def _of_given(self) -> list[Variable]:
+        outlines = list(map(self._adapter.outline, self._given.values()))
+        earlier, own = self._known
+        with contextlib.suppress(ValueError):  # A pytree's metadata may be an array.
+            if None not in outlines and outlines == earlier:
+                return own
+        self._known = outlines, (own := self._of(self._given))
+        return own
 
     def _of(self, holders: Mapping[str, Any]) -> list[Variable]:
         """A shared variable is there under its first name."""

@@ -69,7 +69,14 @@ class VariableAdapter(ABC):
 
     @abstractmethod
     def variables(self, holder: Any) -> Iterable[Variable]:
-        """Of anything that ``holds_variables``. It is asked before and after each step."""
+        """Of anything that ``holds_variables``. Without an outline, it is asked twice a step."""
+
+    def outline(self, holder: Any) -> object:
+        """While it stays equal, so do the ``variables``. ``None`` if there is no quicker way.
+
+        It may hold their ids, so the caller must keep them alive.
+        """
+        return None
 
     @abstractmethod
     def read(self, handle: Any) -> Any:

@@ -13,6 +13,7 @@ import numpy as np
 from flax import nnx
 
 from ...base import patching
+from ...base.failures import pass_on_signals
 from ...base.patching import Undo
 from ...training.variables import Assignments, Kind, Rate, Variable, VariableAdapter
 from ..jax import modules
@@ -59,6 +60,26 @@ class FlaxVariables(VariableAdapter):
                     if isinstance(value, (jax.Array, jax.Ref, np.ndarray)):
                         own = _attributes.setdefault((id(vars(node)), name), _Attribute(node, name))
                         yield Variable(modules.dotted((*path, name)), _kind_of(own), own)
+
+    def outline(self, holder: Any) -> object:
+        """``nnx.jit`` makes the containers anew in each call, so only their shapes can be kept."""
+        found, nodes, places = [getattr(holder, "argname", "")], [holder], {id(holder): 0}
+        try:
+            for node in nodes:
+                leaves, shape = jax.tree_util.tree_flatten(vars(node), _is_node)
+                found += id(vars(node)), shape
+                for leaf in leaves:
+                    if not _is_node(leaf):
+                        found.append(type(leaf))
+                    elif not isinstance(leaf, nnx.Pytree):
+                        found += id(leaf), type(leaf.get_raw_value())
+                    else:
+                        found.append(place := places.setdefault(id(leaf), len(nodes)))
+                        nodes += [leaf] * (place == len(nodes))
+        except Exception as error:  # A static attribute may be anything, such as a cycle of lists.
+            pass_on_signals(error)
+            return None
+        return found
 
     def read(self, handle: Any) -> Any:
         """Raw, since a variable's hooks may change what is read or written."""
@@ -118,6 +139,18 @@ class FlaxVariables(VariableAdapter):
             patching.replace(undo, nnx.Variable, "__setattr__", heard)
 
 
+_nodes: dict[type, bool] = {}
+
+
+def _is_node(value: Any) -> bool:
+    """By its class, since Flax answers ``isinstance`` in Python."""
+    if (known := _nodes.get(cls := type(value))) is None:
+        known = isinstance(value, (nnx.Variable, nnx.Pytree))
+        if not isinstance(value, jax.core.Tracer):  # One may stand for a variable.
+            _nodes[cls] = known
+    return known
+
+
 def _is_loss(holder: Any, path: tuple[Any, ...], variable: Any) -> bool:
     if not isinstance(variable, nnx.metrics.MetricState):
         return False
@@ -148,7 +181,7 @@ def _is_concrete(value: Any) -> bool:
 
 def _count(steps: Any) -> int:
     with jax.transfer_guard("allow"):
-        return int(jax.device_get(steps).max())  # There is one for each model under vmap.
+        return int(np.asarray(steps).max())  # There is one for each model under vmap.
 
 
 def _injected(state: Any) -> Iterator[Any]:

@@ -222,6 +222,26 @@ def test_an_array_that_is_in_no_variable_is_put_back():
     assert model.total == pytest.approx(batch(0).mean() / 2)
 
 
+GROWTH = {
+    "attribute": lambda model, new: setattr(model.parts[0], "more", new),
+    "item": lambda model, new: model.parts.append(new),
+    "in a dict": lambda model, new: model.table["inner"].append(new),
+    "in another's place": lambda model, new: setattr(model.parts[0], "gain", new),
+}
+
+
+@pytest.mark.parametrize("where", GROWTH)
+def test_a_variable_that_is_added_between_steps_is_protected(where):
+    model, new = Scale(), nnx.Param(jnp.ones(4))
+    model.parts, model.table = nnx.List([Scale()]), nnx.data({"inner": [Scale()]})
+    guard = ng.Guard(model, on_nonfinite="skip", replay=False)
+    step = guard(lambda factor: new.set_value(new[...] * factor))
+    step(2.0)
+    GROWTH[where](model, new)
+    step(NAN)
+    assert (new[...].tolist(), len(guard.incidents)) == ([2.0] * 4, 1)
+
+
 def test_a_bad_variable_that_replaces_the_old_is_not_said_to_be_skipped():
     model, optimizer = made(Summing(nnx.BatchStat), SGD)
     with pytest.raises(ng.NonFiniteError, match="has made 'total' anew"):
