@@ -64,10 +64,11 @@ class Source:
         family = patching.family(adapter.scaler)
         methods = [(cls, name) for cls in family for name in arounds if name in cls.__dict__]
         if self._passes is None or methods != self._scaler_methods:
-            hooks = [(*each, arounds[each[1]], adapter) for each in methods]
+            hooks = [(owner, name, (around,)) for owner, name, around in adapter.backward_hooks()]
+            of_scalers = [(cls, name, (arounds[name], adapter)) for cls, name in methods]
             self._passes = patching.Wrappers(
-                (owner, name, functools.partial(_wrapper, adapter, tuple(around)))
-                for owner, name, *around in (*adapter.backward_hooks(), *hooks)
+                (owner, name, functools.partial(_wrapper, adapter, own))
+                for owner, name, own in (*hooks, *of_scalers)
             )
             self._scaler_methods = methods
         self._passes(undo)
@@ -93,9 +94,9 @@ def hook(
 
 
 @functools.lru_cache(maxsize=256)
-def _wrapper(adapter: TrainingAdapter, hook: tuple[Any, ...], original: Any) -> Any:
+def _wrapper(adapter: TrainingAdapter, own: tuple[Any, ...], original: Any) -> Any:
     """The same one at each step, or a compiled step would be compiled again."""
-    around, *first = hook
+    around, *first = own
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -129,8 +130,11 @@ def optimizer_made(optimizer: Any) -> None:
 
 def module_called(module: Any, args: Any, kwargs: Any) -> list[Callable[[Any], None]]:
     """If any are given, the caller sets ``local.in_module`` and then calls ``module_returned``."""
-    endings = (each.module_called(module, args, kwargs) for each in listeners.current())
-    return [each for each in endings if each is not None]
+    endings = []
+    for listener in listeners.current():
+        if (ending := listener.module_called(module, args, kwargs)) is not None:
+            endings.append(ending)
+    return endings
 
 
 def module_returned(endings: list[Callable[[Any], None]], output: Any) -> None:
@@ -257,7 +261,7 @@ class _Request:
             listener.step_requested(optimizer, has_closure=has_closure)
 
     def is_allowed(self, scaler: Any = None) -> bool:
-        for listener in self.asked:
+        for listener in self.asked:  # noqa: SIM110 - A generator is slow while caches are cold.
             if not listener.allows_step(self.optimizer, scaler):
                 return False
         return True

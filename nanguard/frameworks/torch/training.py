@@ -193,7 +193,7 @@ class TorchTraining(TrainingAdapter):
         return bool(tensor.is_floating_point())
 
     def detached(self, tensor: Any) -> Any:
-        return tensor.detach().requires_grad_(tensor.requires_grad)
+        return tensor.detach().requires_grad_() if tensor.requires_grad else tensor.detach()
 
     def number(self, tensor: Any) -> Any:
         if type(tensor) is not torch.Tensor or not tensor.is_floating_point() or tensor.is_meta:

@@ -89,7 +89,9 @@ class Turn(listeners.Listener):
         """Skips in a row are counted for each optimizer, or a GAN's good half would hide them."""
         if not self.stepped:
             step, record = self.running.step, self.team.records[id(optimizer)]
-            step.function, step.state = record, step.state._replace(in_a_row=record.in_a_row)
+            step.function = record
+            if step.state.in_a_row != record.in_a_row:
+                step.state = step.state._replace(in_a_row=record.in_a_row)
             self.team.last_stepped = optimizer
         self.stepped.add(id(optimizer))
         self.team.known.add(id(optimizer))
