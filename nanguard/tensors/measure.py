@@ -65,7 +65,7 @@ def measure(views: Sequence[View]) -> list[Measurement]:
     remotes = [view.remote for view in views if isinstance(view, Composite) and view.remote]
     blocks = iter(_run(remotes, _of_block))
     return [
-        _of_buffer(view, next(tallies))
+        of_buffer(view, next(tallies))
         if isinstance(view, Buffer)
         else _of_composite(view)
         if view.remote is None
@@ -122,7 +122,7 @@ def _of_blocks(view: Composite, blocks: Blocks) -> Measurement:
     return combined(view.dtype, blocks.shape, view.device, partials)
 
 
-def _of_buffer(buffer: Buffer, tally: Tally) -> Measurement:
+def of_buffer(buffer: Buffer, tally: Tally) -> Measurement:
     index = nearby = None
     if tally.first_bad is not None:
         index = unravel(tally.first_bad, buffer.shape)
