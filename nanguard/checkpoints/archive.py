@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import functools
+import operator
 import struct
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..base.errors import UnreadableError
-from . import limits
+from . import zip_directory
 from .spool import Spool
-from .stream import AsFile, Source, Stream, Window, unreadable
+from .stream import AsFile, Source, Stream, Window, in_memory, unreadable
+from .zip_directory import Listed
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+_SIGNATURE = b"PK\x03\x04"
 _ENCRYPTED = 1
 _OPEN_MEMBERS = 4
 
@@ -47,46 +50,63 @@ def own_name(name: str) -> str:
 
 class Archive:
     def __init__(self, source: Source, spool: Spool) -> None:
-        self._source = source
-        try:
-            self._zip = zipfile.ZipFile(_Bounded(source))
-        except UnreadableError:
-            raise
-        except Exception as error:
-            raise UnreadableError("it is a zip archive that is truncated or corrupt") from error
-        self.members = [info for info in self._zip.infolist() if not info.filename.endswith("/")]
-        # zipfile goes by the directory at the end, and would pass over all but the last archive.
-        if min((info.header_offset for info in self._zip.infolist()), default=source.size - 22):
+        self.source = source
+        listed = zip_directory.read(source)
+        self.members = [info for info in listed if not info.filename.endswith("/")]
+        # To go by the directory at the end would be to pass over all but the last archive.
+        if min([info.header_offset for info in listed], default=source.size - 22):
             raise UnreadableError(
                 "it is a zip archive that is truncated or corrupt, or several end to end, as a "
                 ".distcp file without its .metadata is"
             )
-        spool.count(sum(info.file_size for info in self.members))
-        # So that a reader can let go of each entry once used: there may be 100,000.
-        self._zip.filelist, self._zip.NameToInfo = [], {}
+        spool.count(sum([info.file_size for info in self.members]))
+        self._zip = _Unlisted.zip(source)
         # An open member remembers how far it has been decompressed.
         self._opened = functools.lru_cache(_OPEN_MEMBERS)(functools.partial(_open, self._zip))
 
-    def checked(self, info: zipfile.ZipInfo) -> Source:
+    def checked(self, info: Listed) -> Source:
         """Its checksum is tested when it is read to the end."""
         # zipfile puts no bound on the output of one read of any other method.
         if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise UnreadableError("it is compressed by a method other than deflate")
         if info.flag_bits & _ENCRYPTED:
             raise UnreadableError("it is encrypted")
-        return _Member(info, self._opened, self._source)
+        return _Member(info, self._opened, self.source)
 
-    def direct(self, info: zipfile.ZipInfo) -> Source:
+    def loaded(self, info: Listed) -> Source | None:
+        """A copy in memory of one that can be ``checked``, unless it is damaged."""
+        try:
+            return in_memory(_open(self._zip, info).head(info.file_size))
+        except UnreadableError:
+            return None
+
+    def direct(self, info: Listed) -> Source:
         """Straight from the file if it is not compressed, which is several times as fast."""
         if info.compress_type != zipfile.ZIP_STORED or info.flag_bits & _ENCRYPTED:
             return self.checked(info)
-        header = self._source.read(info.header_offset, _LOCAL_HEADER.size)
+        header = self.source.read(info.header_offset, _LOCAL_HEADER.size)
         signature, name, extra = _LOCAL_HEADER.unpack(header)
-        if signature != b"PK\x03\x04" or info.compress_size != info.file_size:
+        if signature != _SIGNATURE or info.compress_size != info.file_size:
             raise UnreadableError("its entry in the zip archive is corrupt")
-        return Window(self._source, info.header_offset + len(header) + name + extra, info.file_size)
+        return Window(self.source, info.header_offset + len(header) + name + extra, info.file_size)
 
-    def as_members(self, infos: Iterable[zipfile.ZipInfo]) -> Iterator[Member]:
+    def starts(self, infos: Sequence[Listed], sizes: Sequence[int]) -> list[int] | None:
+        """Where ``direct`` would find each, if all are there, uncompressed and of such sizes."""
+        _, _, flags, methods, _, packed, own, offsets = zip(*infos, strict=True)
+        is_plain = not any(methods) and not any(each & _ENCRYPTED for each in set(flags))
+        if not is_plain or packed != own or any(map(operator.lt, own, sizes)):
+            return None
+        size = _LOCAL_HEADER.size
+        try:
+            headers = self.source.read_each(offsets, size)
+        except UnreadableError:
+            return None
+        signatures, names, extras = zip(*_LOCAL_HEADER.iter_unpack(headers), strict=True)
+        starts = [at + size + a + b for at, a, b in zip(offsets, names, extras, strict=True)]
+        is_within = max(map(operator.add, starts, own)) <= self.source.size
+        return starts if is_within and set(signatures) == {_SIGNATURE} else None
+
+    def as_members(self, infos: Iterable[Listed]) -> Iterator[Member]:
         for info in infos:
             try:
                 member = Member(info.filename, self.direct(info))
@@ -95,9 +115,12 @@ class Archive:
             yield member
 
 
-def _open(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Source:
+def _open(archive: zipfile.ZipFile, info: Listed) -> Source:
+    own = zipfile.ZipInfo(info.orig_filename)
+    for field in Listed._fields[2:]:
+        setattr(own, field, getattr(info, field))
     try:
-        return Stream(archive.open(info), info.file_size, None)
+        return Stream(archive.open(own), info.file_size, None)
     except UnreadableError:
         raise
     except Exception as error:
@@ -107,9 +130,7 @@ def _open(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Source:
 class _Member(Source):
     __slots__ = ("_info", "_opened")
 
-    def __init__(
-        self, info: zipfile.ZipInfo, opened: Callable[[zipfile.ZipInfo], Source], whole: Source
-    ) -> None:
+    def __init__(self, info: Listed, opened: Callable[[Listed], Source], whole: Source) -> None:
         super().__init__(info.file_size, whole.progress, False)
         self._info, self._opened = info, opened
 
@@ -121,12 +142,11 @@ class _Member(Source):
         return True
 
 
-class _Bounded(AsFile):
-    """zipfile reads the directory in one piece, at whatever size the file claims."""
+class _Unlisted(AsFile):
+    """zipfile opens the members. It is shown an empty archive first, so that it lists none."""
 
-    def read(self, size: int = -1) -> bytes:
-        if size > limits.LARGEST_HEADER:
-            raise UnreadableError(
-                f"its zip directory claims {size:,} bytes; the limit is {limits.LARGEST_HEADER:,}"
-            )
-        return super().read(size)
+    @classmethod
+    def zip(cls, source: Source) -> zipfile.ZipFile:
+        archive = zipfile.ZipFile(file := cls(in_memory(b"PK\5\6" + bytes(18))))
+        file._source = source
+        return archive

@@ -18,7 +18,8 @@ from ..devices.formats import Format, format_of
 from ..devices.protocol import Index
 from ..tensors.views import Piece, shifted
 from . import beside, limits
-from .stored import CHUNK, Box, Part, Stored, boxes
+from .layouts import CHUNK, Box
+from .stored import Part, Stored, boxes
 from .stream import Progress, reason
 
 TILE = 4 << 20

@@ -19,7 +19,8 @@ from ..devices.protocol import Buffer, Index
 from ..tensors.nest import join
 from ..tensors.views import Piece
 from . import limits
-from .stored import Box, Part, Stored
+from .layouts import Box
+from .stored import Part, Stored
 
 RAW_BYTES = "it holds raw bytes, which may be tensors; if they are not, skip it"
 FLOATS = {"halffloat": "float16", "float": "float32", "double": "float64"}

@@ -44,9 +44,13 @@ def require_decodable(shape: Sequence[int], chunk_size: int, absent_chunks: int)
         )
 
 
+def most_expanded(size: int) -> int:
+    return max(_FREE_EXPANSION, _EXPANSION * size)
+
+
 def require_modest(expanded: int, size: int, what: str) -> None:
     """Bounds the work that a small file can cause by compression or by overlapping views."""
-    if expanded > max(_FREE_EXPANSION, _EXPANSION * size):
+    if expanded > most_expanded(size):
         raise UnreadableError(
             f"{what} to {expanded:,} bytes from {size:,}; the limit is "
             f"{_FREE_EXPANSION >> 30} GiB or {_EXPANSION} times the size, whichever is more"

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from ..base.errors import UnreadableError
 from ..devices.formats import FORMATS
 from .archive import MemberName
+from .bundles import Bundle, Found, unbundled
 from .stored import Entry, Stored, Strided
 from .stream import in_memory
 
@@ -32,6 +33,7 @@ _SECOND_SCALES = "_scale_2", "_global_scale", ".per_tensor_scale", "_per_tensor_
 _MX_BITS, _NVFP4_BITS = (128, 192, 256), 64
 _E8M0, _E4M3 = "float8_e8m0fnu", "float8_e4m3fn"
 
+_HIDING = "uint8", "uint16"
 _LEARNED = re.compile(r"(?<![a-z])(weights?|bias|kernel|[wb]_\d+|moment\d)(_[a-z]*_?\d\w*)?$")
 
 _Tensors = Mapping[str, Stored]
@@ -43,7 +45,22 @@ class Doubt(NamedTuple):
     reason: str
 
 
-def as_meant(entries: Sequence[Entry]) -> Iterator[Entry]:
+def as_meant(found: list[Found]) -> list[Found]:
+    return [*_as_meant([*unbundled(found)])] if any(map(_is_hint, found)) else found
+
+
+def _is_hint(found: Found) -> bool:
+    """Every rule here needs one of these."""
+    if isinstance(found, Bundle):
+        names, dtypes = " ".join(found.names), {each.format.name for each in set(found.layouts)}
+        has_codes = not dtypes.isdisjoint(_HIDING)
+    else:
+        names, content = found
+        has_codes = isinstance(content, Strided) and content.dtype in _HIDING
+    return has_codes or ".absmax" in names or ".bitsandbytes__" in names
+
+
+def _as_meant(entries: Sequence[Entry]) -> Iterator[Entry]:
     tensors = {name: content for name, content in entries if isinstance(content, Stored)}
     states = {name: m[1] for name in tensors if (m := _BNB_STATE.fullmatch(name))}
     packed = set(states.values())
@@ -61,7 +78,10 @@ def as_meant(entries: Sequence[Entry]) -> Iterator[Entry]:
             yield from _offset(_beside(name, "nested_offset"), content)
 
 
-def doubts(entries: Sequence[Entry]) -> dict[Stored, Doubt]:
+def doubts(found: Sequence[Found]) -> dict[Stored, Doubt]:
+    if not any(map(_is_hint, found)):
+        return {}
+    entries = list(unbundled(found))
     tensors = {name: content for name, content in entries if isinstance(content, Stored)}
     has_4_bits = any(map(_BNB_STATE.fullmatch, tensors))
     return {

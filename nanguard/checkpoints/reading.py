@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..base.errors import UnreadableError
 from . import foreign, harmless, limits, members, quantized
+from .bundles import Bundle, Found, unbundled
 from .discovery import WeightFile
 from .formats import compressed, table
 from .formats.context import Context
@@ -19,29 +20,51 @@ from .stream import Source
 
 def read(file: WeightFile, source: Source) -> list[Entry]:
     """Every tensor in a file, none of them read yet. Problems are entries too."""
-    entries: list[Entry] = []
-    size, cost, seen = max(file.size, source.size), 0, set()
+    return list(unbundled(bundled(file, source)))
+
+
+def bundled(file: WeightFile, source: Source) -> list[Found]:
+    """The same, with the bundles that the reader made."""
+    size = max(file.size, source.size)
+    found: list[Found] = []
     try:
-        for name, content in _entries(source, 0, Spool(size), file.path):
-            if len(entries) >= limits.MOST_TENSORS:
+        found.extend(_within_limits(_found(source, 0, Spool(size), file.path), size))
+    except UnreadableError as error:
+        return [*found, ("", error.reason)]
+    found = quantized.as_meant(found)
+    names = (each.names if isinstance(each, Bundle) else each[:1] for each in found)
+    missing = sorted(file.expected.difference(*names)) if file.expected else []
+    return found + [(n, "the index lists it in this file, but it is not there") for n in missing]
+
+
+def _within_limits(found: Iterator[Found], size: int) -> Iterator[Found]:
+    count, cost, most, seen = 0, 0, limits.most_expanded(size), set()
+    for each in found:
+        if isinstance(each, Bundle):
+            more = sum([layout.cost for layout in each.layouts])
+            if count + len(each.names) <= limits.MOST_TENSORS and cost + more <= most:
+                count, cost = count + len(each.names), cost + more
+                yield each
+                continue
+        for name, content in each.entries() if isinstance(each, Bundle) else (each,):
+            if (count := count + 1) > limits.MOST_TENSORS:
                 raise UnreadableError(f"it is over the limit of {limits.MOST_TENSORS:,} tensors")
-            if not isinstance(content, str) and id(content) not in seen:
+            if not isinstance(content, str) and content not in seen:
                 try:
                     limits.require_modest(cost + content.cost, size, "the file's tensors expand")
                 except UnreadableError as error:
                     content = error.reason
                 else:
                     cost += content.cost
-                    seen.add(id(content))
-            entries.append((name, content))
-    except UnreadableError as error:
-        return [*entries, ("", error.reason)]
-    entries = list(quantized.as_meant(entries))
-    missing = sorted(file.expected.difference(name for name, _ in entries))
-    return entries + [(n, "the index lists it in this file, but it is not there") for n in missing]
+                    seen.add(content)
+            yield name, content
 
 
-def _entries(source: Source, depth: int, spool: Spool, path: Path | None = None) -> Iterator[Entry]:
+def _entries(source: Source, depth: int, spool: Spool) -> Iterator[Entry]:
+    return unbundled(_found(source, depth, spool))
+
+
+def _found(source: Source, depth: int, spool: Spool, path: Path | None = None) -> Iterator[Found]:
     if depth > limits.DEEPEST_FILE:
         raise UnreadableError(f"files are nested in it beyond the limit of {limits.DEEPEST_FILE}")
     head = source.head(table.HEAD)

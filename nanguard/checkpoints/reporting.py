@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import PurePath
 
 from ..devices.formats import Format
+from ..devices.protocol import Stats
 from ..report import Report
 from ..report.builder import Matches, ReportBuilder
 from ..report.fitting import Fit, Losses
@@ -14,7 +15,8 @@ from ..tensors.measure import Measurement, Nearby
 from . import scanning, verdicts
 from .archive import own_name
 from .discovery import Listing, WeightFile
-from .scanning import Measured, Result
+from .measuring import Flagged
+from .scanning import Result
 from .stream import Progress
 
 Spread = Callable[
@@ -47,7 +49,8 @@ def report_of(
     for file, results in zip(files, spread(scan, files), strict=True):
         names = _add_results(builder, file, results, labelled, misfits)
         names_in |= dict.fromkeys((file.label, *file.aliases), names)
-        counts = [each.stats.numel for _, each in results if isinstance(each, Measured)]
+        counts = [each.numel for _, each in results if type(each) is Stats]
+        counts += [each.stats.numel for _, each in results if type(each) is Flagged]
         if (names or not results) and len(counts) == len(names):
             values |= dict.fromkeys((file.label, *file.aliases), sum(counts))
     checkpoints = list(verdicts.judged(listing, builder.report(), names_in, values, matches))
@@ -71,7 +74,7 @@ def _scan_file(
             map(matches, filter(None, [name, inner, own_name(inner)]))
         )
 
-    return scanning.scan(file, skips, fits, progress)
+    return scanning.scan(file, skips if matches else None, fits, progress)
 
 
 def _add_results(
@@ -83,17 +86,20 @@ def _add_results(
 ) -> list[str]:
     names = []
     for inner, result in results:
-        name = _full_name(file.label, inner, labelled)
-        if result is None:
+        is_own = type(inner) is str and inner and not labelled
+        name = inner if is_own else _full_name(file.label, inner, labelled)
+        if isinstance(result, Stats):
+            names.append(builder.add_stats(name, result))
+        elif result is None:
             builder.add_skipped()
         elif isinstance(result, str):
             names.append(builder.add_unread(name, result))
         else:
-            stats, tally, nearby, role, losses = result
+            stats, tally, nearby, losses, role = result
             figures = Measurement(stats, tally, nearby and functools.partial(Nearby, *nearby))
             own = own_name(inner) or PurePath(inner or file.path).stem
             names.append(builder.add_measured(name, own, role, figures))
-            if losses is not None and losses.matter:
+            if losses is not None:
                 misfits[names[-1]] = losses
     return names
 

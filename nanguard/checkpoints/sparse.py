@@ -14,7 +14,8 @@ from ..base.errors import UnreadableError
 from ..devices.formats import FORMATS
 from ..devices.protocol import Buffer
 from ..tensors.views import Coordinates, Piece, scattered
-from .stored import Box, Part, Stored, Strided, boxes
+from .layouts import Box
+from .stored import Part, Stored, Strided, boxes
 from .stream import in_memory
 
 _BLOCK = 1 << 16

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -15,24 +14,26 @@ from ..base.errors import UnreadableError
 from ..devices.formats import Format
 from ..devices.protocol import Buffer, Index, dense_strides
 from ..tensors.adapter import Role
-from ..tensors.views import Piece, in_order, moved, shifted, unpack, unravel
+from ..tensors.views import Locate, Piece, in_order, moved, shifted, unpack, unravel
+from . import layouts
+from .layouts import Box, Grid, Layout, layout_of, span_of
 from .stream import Source
 
-# A chunk is still in the core's own cache when it is measured, and is too small for the backend
-# to start threads of its own.
-CHUNK = 1000 << 10
-_CHUNKS_IN_A_PART = 16
+CHUNKS_IN_A_PART = 16
 _REGIONS_IN_A_PART = 64
+_STORED = Role.STORED  # An enum is slow to look into.
 
 Part = Callable[[], Iterable[Piece]]
 
 
-class Box(NamedTuple):
-    origin: Index
-    shape: tuple[int, ...]
+class Extent(NamedTuple):
+    """What one read takes of a strided tensor, ``offset`` bytes from its first element."""
 
-    def slices(self) -> tuple[slice, ...]:
-        return tuple(slice(at, at + n) for at, n in zip(self.origin, self.shape, strict=True))
+    offset: int
+    span: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    locate: Locate
 
 
 class Stored:
@@ -54,16 +55,16 @@ class Stored:
         self.concurrent = concurrent
         """Its parts may be read by several threads at once."""
         self.is_parameter = False
-        self.role = Role.STORED
+        self.role = _STORED
         """What the file says about it, if it is not a parameter."""
-        self.footprint = CHUNK
+        self.footprint = layouts.CHUNK
         """About how much memory reading one of its parts takes."""
         self.table: object = None
         """Neighbours with the same one share their reads, so their parts are taken in turns."""
 
     def parts(self) -> Iterable[Part]:
         """They cover it once, and are the same on every machine, so that sums are too."""
-        grid = _Grid(self.shape, dense_strides(self.shape, 1), 1, CHUNK // 6)
+        grid = Grid(self.shape, dense_strides(self.shape, 1), 1, layouts.CHUNK // 6)
 
         def pieces(numbers: range) -> Iterator[Piece]:
             return (piece for box in map(grid.box, numbers) for piece in self._pieces(box))
@@ -94,7 +95,7 @@ Entry = tuple[str, Stored | str]
 
 def boxes(shape: tuple[int, ...], most: int) -> Iterator[Box]:
     """Runs of at most ``most`` elements that cover a tensor in row-major order."""
-    grid = _Grid(shape, dense_strides(shape, 1), 1, most)
+    grid = Grid(shape, dense_strides(shape, 1), 1, most)
     return map(grid.box, range(grid.count))
 
 
@@ -107,38 +108,10 @@ def _placed(buffer: Buffer, origin: Index) -> Piece:
     return moved(Piece(buffer, in_order(buffer.shape)), functools.partial(shifted, origin))
 
 
-def _span(shape: Sequence[int], strides: Sequence[int], size: int) -> int:
-    if 0 in shape:
-        return 0
-    return size + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
-
-
-class _Grid:
-    """Cuts a strided tensor into tiles that each span at most ``room`` bytes, in storage order."""
-
-    def __init__(self, shape: Sequence[int], strides: Sequence[int], size: int, room: int) -> None:
-        self._shape, self.tile, self._cuts = shape, list(shape), []
-        for axis in sorted(range(len(shape)), key=lambda axis: -strides[axis]):
-            if not strides[axis] or _span(self.tile, strides, size) <= room:
-                break
-            self.tile[axis] = 1
-            self.tile[axis] += max(0, room - _span(self.tile, strides, size)) // strides[axis]
-            self._cuts.append(axis)
-        self._counts = [-(-shape[axis] // self.tile[axis]) for axis in self._cuts]
-        self.count = 0 if 0 in shape else math.prod(self._counts)
-
-    def box(self, number: int) -> Box:
-        origin, shape = [0] * len(self.tile), self.tile.copy()
-        for axis, place in zip(self._cuts, unravel(number, self._counts), strict=True):
-            origin[axis] = place * shape[axis]
-            shape[axis] = min(shape[axis], self._shape[axis] - origin[axis])
-        return Box(tuple(origin), tuple(shape))
-
-
 class Strided(Stored):
     """``offset`` and ``strides`` are in bytes. No stride is negative."""
 
-    __slots__ = ("_is_dense", "format", "offset", "source", "strides", "swapped")
+    __slots__ = ("format", "layout", "offset", "source", "strides", "swapped")
 
     def __init__(
         self,
@@ -149,80 +122,80 @@ class Strided(Stored):
         strides: tuple[int, ...] | None = None,
         swapped: bool = False,
     ) -> None:
-        if math.prod(filter(None, shape)) * fmt.size >= 2**63:
-            raise UnreadableError(f"its shape, {list(shape)}, is impossible")
+        layout = self.layout = layout_of(fmt, shape, strides, swapped)
+        if layout.span and offset + layout.span > source.size:
+            source.require(offset + layout.span)
         self.source, self.offset, self.format = source, offset, fmt
-        self.swapped = swapped and fmt.size > 1
-        dense = dense_strides(shape, fmt.size)
-        if strides is not None and strides != dense:
-            # The stride of an axis of one element may be anything.
-            axes = zip(shape, strides, dense, strict=True)
-            strides = tuple(own if n > 1 and 0 not in shape else usual for n, own, usual in axes)
-        self._is_dense = strides in (None, dense)
-        self.strides = dense if strides is None else strides
-        if cost := _span(shape, self.strides, fmt.size):
-            source.require(offset + cost)
-        if strides and cost and not self._is_dense:
-            if cost > CHUNK:
-                grid = _Grid(shape, strides, fmt.size, CHUNK)
-                cost = grid.count * _span(grid.tile, strides, fmt.size)
-            cost = max(cost, fmt.size * math.prod(itertools.compress(shape, strides)))
-        super().__init__(fmt.name, shape, cost, source.concurrent)
+        self.strides, self.swapped = layout.strides, layout.swapped
+        super().__init__(fmt.name, shape, layout.cost, source.concurrent)
+
+    @classmethod
+    def laid_out(cls, source: Source, offset: int, layout: Layout) -> Strided:
+        return cls(source, offset, layout.format, layout.shape, layout.strides, layout.swapped)
 
     def parts(self) -> Iterable[Part]:
-        pieces: Callable[[range], Iterable[Piece]] = self._runs
-        numbers = range(0, math.prod(self.shape), max(CHUNK // self.format.size, 1))
-        if not self._is_dense:
-            grid = _Grid(self.shape, self.strides, self.format.size, CHUNK)
-            pieces, numbers = functools.partial(self._tiles, grid), range(grid.count)
-        return _in_parts(pieces, numbers, _CHUNKS_IN_A_PART)
+        count, extent = self.extents()
 
-    def whole(self) -> Buffer:
-        """For a tensor that is known to be small."""
-        span = _span(self.shape, self.strides, self.format.size)
-        return self._read(self.offset, span, self.shape, self.strides, _memory(span))
+        def pieces(numbers: range) -> Iterator[Piece]:
+            memory = new_memory(extent(0).span)
+            for each in map(extent, numbers):
+                yield Piece(self._load(each, memory), each.locate)
+
+        return _in_parts(pieces, range(count), CHUNKS_IN_A_PART)
+
+    def extents(self) -> tuple[int, Callable[[int], Extent]]:
+        """How many cover it, and each by its number. None spans more than the first."""
+        size, total = self.format.size, math.prod(self.shape)
+        if not self.layout.is_dense:
+            grid = Grid(self.shape, self.strides, size, layouts.CHUNK)
+            return grid.count, lambda number: self._extent(grid.box(number))
+        most = max(layouts.CHUNK // size, 1)
+
+        def run(number: int) -> Extent:
+            start = number * most
+            count = min(most, total - start)
+            return Extent(
+                start * size, count * size, (count,), (size,), in_order(self.shape, start)
+            )
+
+        return -(-total // most), run
+
+    def whole(self) -> Extent:
+        return Extent(0, self.layout.span, self.shape, self.strides, in_order(self.shape))
+
+    def buffer(self, extent: Extent, memory: Buffer, at: int = 0) -> Buffer:
+        """An extent whose bytes have been read to ``at`` in ``memory``."""
+        layout = self.format, extent.shape, extent.strides
+        return Buffer(memory.address + at, *layout, memory.owner, False, "cpu", self.swapped)
 
     def region(self, box: Box) -> NDArray[Any]:
         """Any box will do."""
         values = np.empty(box.shape, self.format.dtype)
-        grid = _Grid(box.shape, self.strides, self.format.size, CHUNK)
-        memory = _memory(_span(grid.tile, self.strides, self.format.size))
+        grid = Grid(box.shape, self.strides, self.format.size, layouts.CHUNK)
+        memory = new_memory(span_of(grid.tile, self.strides, self.format.size))
         for tile in map(grid.box, range(grid.count)):
-            buffer = self._load(Box(shifted(box.origin, tile.origin), tile.shape), memory)
+            extent = self._extent(Box(shifted(box.origin, tile.origin), tile.shape))
+            buffer = self._load(extent, memory)
             values[tile.slices()] = buffer._replace(swapped=False).as_array()
         if self.swapped:  # By hand, because ml_dtypes' types have no byte order.
             numbers = values.reshape(-1).view(np.uint8).reshape(-1, self.format.real.size)
             numbers[:] = numbers[:, ::-1]
         return values
 
-    def _runs(self, starts: range) -> Iterator[Piece]:
-        """The usual case, which a scan spends its time in, and so is kept short."""
-        size, count = self.format.size, math.prod(self.shape)
-        memory = _memory(min(starts.step, count) * size)
-        for start in starts:
-            length = min(starts.step, count - start)
-            run = self._read(self.offset + start * size, length * size, (length,), (size,), memory)
-            yield Piece(run, in_order(self.shape, start))
+    def _extent(self, box: Box) -> Extent:
+        def locate(position: int) -> tuple[Index, int]:
+            return shifted(box.origin, unravel(position, box.shape)), position
 
-    def _tiles(self, grid: _Grid, numbers: range) -> Iterator[Piece]:
-        memory = _memory(_span(grid.tile, self.strides, self.format.size))
-        for box in map(grid.box, numbers):
-            yield _placed(self._load(box, memory), box.origin)
+        offset = sum(map(int.__mul__, box.origin, self.strides))
+        span = span_of(box.shape, self.strides, self.format.size)
+        return Extent(offset, span, box.shape, self.strides, locate)
 
-    def _load(self, box: Box, memory: Buffer) -> Buffer:
-        start = self.offset + sum(map(int.__mul__, box.origin, self.strides))
-        span = _span(box.shape, self.strides, self.format.size)
-        return self._read(start, span, box.shape, self.strides, memory)
-
-    def _read(self, start: int, span: int, shape: Index, strides: Index, memory: Buffer) -> Buffer:
-        self.source.fill(start, memory.owner.data[:span])
-        if self.source.progress is not None:
-            self.source.progress(span)
-        layout = self.format, shape, strides
-        return Buffer(memory.address, *layout, memory.owner, False, "cpu", self.swapped)
+    def _load(self, extent: Extent, memory: Buffer) -> Buffer:
+        self.source.load(self.offset + extent.offset, memory.owner.data[: extent.span])
+        return self.buffer(extent, memory)
 
 
-def _memory(size: int) -> Buffer:
+def new_memory(size: int) -> Buffer:
     return Buffer.from_array(np.empty(size, np.uint8))
 
 

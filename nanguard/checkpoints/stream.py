@@ -6,6 +6,8 @@ Files are read, not mapped: a mapped file that shrinks kills the process with SI
 from __future__ import annotations
 
 import bisect
+import contextlib
+import functools
 import io
 import itertools
 import os
@@ -26,21 +28,35 @@ _TEXT_BLOCK = 1 << 18
 
 
 class Source:
-    __slots__ = ("concurrent", "progress", "size")
+    __slots__ = ("base", "concurrent", "progress", "size")
 
     def __init__(self, size: int, progress: Progress | None, concurrent: bool) -> None:
-        self.size, self.progress = size, progress
+        self.size, self.progress, self.base = size, progress, 0
         self.concurrent = concurrent
         """Several threads may read it at once."""
 
     def fill(self, offset: int, memory: memoryview) -> None:
         raise NotImplementedError
 
+    def load(self, offset: int, memory: memoryview) -> None:
+        """Fills it with a tensor's values, which count as progress."""
+        self.fill(offset, memory)
+        if self.progress is not None:
+            self.progress(len(memory))
+
+    def root(self) -> Source:
+        """What it is a window on, from ``base`` onwards; or itself."""
+        return self
+
     def read(self, offset: int, count: int) -> bytes:
         self.require(offset + count)
         data = bytearray(count)
         self.fill(offset, memoryview(data))
         return bytes(data)
+
+    def read_each(self, offsets: Sequence[int], count: int) -> bytes:
+        """So many bytes from each place, end to end."""
+        return b"".join([self.read(offset, count) for offset in offsets])
 
     def read_at_most(self, offset: int, count: int) -> bytes:
         return self.read(offset, min(count, self.size - offset)) if offset < self.size else b""
@@ -73,6 +89,14 @@ class Stream(Source):
     def __init__(self, file: IO[bytes], size: int, progress: Progress | None) -> None:
         super().__init__(size, progress, isinstance(file, io.FileIO) and hasattr(os, "preadv"))
         self.file = file
+
+    def read_each(self, offsets: Sequence[int], count: int) -> bytes:
+        if self.concurrent and min(offsets) >= 0 and max(offsets) + count <= self.size:
+            with contextlib.suppress(OSError):  # ``fill`` meets it again, and words it.
+                read = functools.partial(os.pread, self.file.fileno(), count)
+                if len(data := b"".join(map(read, offsets))) == count * len(offsets):
+                    return data
+        return super().read_each(offsets, count)
 
     def fill(self, offset: int, memory: memoryview) -> None:
         file: Any = self.file
@@ -116,19 +140,23 @@ class Reopened(Source):
 
 
 class Window(Source):
-    __slots__ = ("_start", "_whole")
+    __slots__ = ("_root",)
 
     def __init__(self, whole: Source, start: int, size: int) -> None:
-        whole.require(start + size)
-        super().__init__(size, whole.progress, whole.concurrent)
-        self._whole, self._start = whole, start
+        if start + size > whole.size:
+            whole.require(start + size)
+        self.size, self.progress, self.concurrent = size, whole.progress, whole.concurrent
+        self._root, self.base = whole.root(), whole.base + start
+
+    def root(self) -> Source:
+        return self._root
 
     def fill(self, offset: int, memory: memoryview) -> None:
-        self._whole.fill(self._start + offset, memory)
+        self._root.fill(self.base + offset, memory)
 
     @property
     def is_sequential(self) -> bool:
-        return self._whole.is_sequential
+        return self._root.is_sequential
 
 
 class Joined(Source):

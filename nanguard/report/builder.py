@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import fnmatch
 import re
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple, cast
 
 from ..base.errors import UnreadableError
-from ..devices.protocol import Stats
+from ..devices.protocol import Buffer, Stats, Tally, dense_strides
 from ..tensors import deliberate
 from ..tensors.adapter import Role
-from ..tensors.measure import Measurement, Nearby, any_nonfinite, measure
+from ..tensors.measure import Measurement, Nearby, any_nonfinite, measure, of_buffer
 from ..tensors.nest import Leaf, join
 from ..tensors.views import Shard, View
 from .fitting import Fit
@@ -46,6 +46,19 @@ class _Waiting(NamedTuple):
     view: View
     role: Role
     shard: Shard | None
+    known: Tally | None
+
+
+def _tally(stats: Stats, view: View, role: Role) -> Tally | None:
+    """``Stats`` does not tell the signs of Inf, which matter where it may be deliberate."""
+    if not isinstance(view, Buffer) or (view.format.name, view.shape) != (stats.dtype, stats.shape):
+        return None
+    if stats.num_inf and not stats.num_nan and role is not Role.PLAIN:
+        return None
+    first = stats.first_bad
+    place = None if first is None else sum(map(int.__mul__, first, dense_strides(stats.shape, 1)))
+    counts = stats.numel, stats.num_nan, stats.num_inf, 0, stats.num_zero
+    return Tally(*counts, stats.min, stats.max, stats.mean, place)
 
 
 class ReportBuilder:
@@ -61,6 +74,8 @@ class ReportBuilder:
         self._notes: dict[str, str] = {}
         self._nearby: dict[str, Nearby] = {}
         self._repeats: dict[str, int] = {}
+        self.known: Mapping[int, Stats] = {}
+        """By the id of a tensor, its figures, if a pass over it has been made already."""
 
     def add_leaves(self, leaves: Iterable[Leaf], prefix: str = "", *, lenient: bool) -> None:
         """With ``lenient``, what cannot be read is listed instead of raised."""
@@ -74,7 +89,9 @@ class ReportBuilder:
                     if self.shards is not None and leaf.adapter
                     else None
                 )
-                self._waiting.append(_Waiting(name, leaf.view(), leaf.role, shard))
+                view, stats = leaf.view(), self.known.get(id(leaf.value))
+                known = None if stats is None else _tally(stats, view, leaf.role)
+                self._waiting.append(_Waiting(name, view, leaf.role, shard, known))
             except UnreadableError as error:
                 if not lenient:
                     reason = f"{error.reason}. To leave it out, pass skip={name!r}"
@@ -85,10 +102,15 @@ class ReportBuilder:
             if leaf.fleeting:
                 self._flush()
 
+    def add_stats(self, name: str, stats: Stats) -> str:
+        """Gives the name that it is listed under, as ``add_measured`` and ``add_unread`` do."""
+        if name in self._tensors or name in self._unread:
+            name = self._unique(name)
+        self._tensors[name] = stats
+        return name
+
     def add_measured(self, name: str, own_name: str, role: Role, result: Measurement) -> str:
-        """Gives the name that it is listed under, as ``add_unread`` does."""
-        name = self._unique(name)
-        self._tensors[name] = result.stats
+        name = self.add_stats(name, result.stats)
         if result.nearby is None:
             return name
         note = deliberate.excuse(own_name, result.stats.shape, result.tally, role)
@@ -151,7 +173,13 @@ class ReportBuilder:
 
     def _flush(self) -> None:
         waiting, self._waiting = self._waiting, []
-        for each, result in zip(waiting, measure([each.view for each in waiting]), strict=True):
+        fresh = iter(measure([each.view for each in waiting if each.known is None]))
+        for each in waiting:
+            result = (
+                next(fresh)
+                if each.known is None
+                else of_buffer(cast(Buffer, each.view), each.known)
+            )
             self.add_measured(each.name, each.name, each.role, result)
             if self.shards is not None and each.shard is not None:
                 self.shards[next(reversed(self._tensors))] = each.shard

@@ -49,7 +49,7 @@ def dumps(report: Contents) -> str:
     if (fit := report._fit) is not None:
         misfits = {name: losses._asdict() for name, losses in fit.misfits.items()}
         data["fits"] = {"format": fit.format, "ok": not misfits, "tensors": misfits}
-    return json.dumps(data, allow_nan=False)
+    return json.dumps(data, allow_nan=False, check_circular=False)
 
 
 def loads(text: str | bytes | Mapping[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import operator
 import os
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -29,6 +30,7 @@ _STATS_FIELDS: dict[str, tuple[type, ...]] = {
     "mean": NUMBER,
     "first_bad": (list, NoneType),
 }
+_values_of = operator.attrgetter(*_STATS_FIELDS)
 
 
 def parse(text: str | bytes | Mapping[str, Any], what: str, newest: int) -> Mapping[str, Any]:
@@ -61,7 +63,7 @@ def field(data: Any, key: str, *kinds: type) -> Any:
 
 
 def stats_to_data(stats: Stats) -> dict[str, Any]:
-    return {name: getattr(stats, name) for name in _STATS_FIELDS}
+    return dict(zip(_STATS_FIELDS, _values_of(stats), strict=True))
 
 
 def stats_from_data(data: Any) -> Stats:

@@ -1,9 +1,12 @@
 import pytest
 
-from nanguard.checkpoints import scanning, stored
+from nanguard.checkpoints import layouts
 
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(stored, "CHUNK", 100)
-    monkeypatch.setattr(scanning, "_LEAST_SHARED", 50)
+    monkeypatch.setattr(layouts, "CHUNK", 100)
+    monkeypatch.setattr(layouts, "LEAST_LARGE", 50)
+    layouts.layout_of.cache_clear()
+    yield
+    layouts.layout_of.cache_clear()

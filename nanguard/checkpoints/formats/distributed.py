@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from ...base.errors import UnreadableError
 from ...tensors.nest import join
 from ..pickle import unpickling
-from ..pickle.unpickling import Record, fields, sizes
+from ..pickle.records import Record
+from ..pickle.unpickling import fields, sizes
 from ..stored import Assembled, Entry, Stored, Strided
 from ..stream import Reopened, Source, Window, reason
 from . import pickled, safetensors

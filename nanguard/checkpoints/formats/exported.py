@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import re
 import sys
-import zipfile
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +16,7 @@ from ..archive import Archive
 from ..pickle.unpickling import sizes
 from ..stored import Entry, Strided
 from ..stream import Source
+from ..zip_directory import Listed
 from .context import Context
 
 MARKER = "archive_format"
@@ -72,7 +72,7 @@ def _config(source: Source) -> dict[str, Any]:
 
 class _Payloads:
     def __init__(
-        self, archive: Archive, members: dict[str, zipfile.ZipInfo], swapped: bool, context: Context
+        self, archive: Archive, members: dict[str, Listed], swapped: bool, context: Context
     ) -> None:
         self._archive, self._members = archive, members
         self._swapped, self._context = swapped, context

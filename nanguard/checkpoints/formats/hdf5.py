@@ -17,7 +17,8 @@ from ...devices.formats import FORMATS, holds_text
 from ...tensors.nest import join
 from .. import arrays, chunked, limits
 from ..chunked import Chunked, failing_as
-from ..stored import Box, Entry, boxes
+from ..layouts import Box
+from ..stored import Entry, boxes
 from ..stream import AsFile, Source
 from . import hdf5_chunks
 from .context import Context

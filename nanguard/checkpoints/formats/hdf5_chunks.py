@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...devices.protocol import Index
-from ..stored import Box
+from ..layouts import Box
 from ..stream import Source
 
 _DEFLATE, _SHUFFLE = 1, 2

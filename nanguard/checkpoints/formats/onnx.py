@@ -20,7 +20,8 @@ from ...tensors.adapter import Role
 from ...tensors.nest import join
 from .. import beside, chunked, limits, stored
 from ..chunked import Chunked, failing_as
-from ..stored import Box, Entry, Stored, Strided
+from ..layouts import Box
+from ..stored import Entry, Stored, Strided
 from ..stream import Reopened, Source, Window
 from .context import Context
 from .extras import require

@@ -9,10 +9,13 @@ from typing import IO, Any
 
 from ...base.errors import UnreadableError
 from ...tensors.nest import join
+from ..bundles import Found, unbundled
 from ..pickle import joblib, torch, unpickling
 from ..pickle.objects import FROM_BYTES, Embedded, Walk
+from ..pickle.records import Record, Reference
+from ..pickle.state_dicts import Bundler, Place
 from ..pickle.torch import Storage
-from ..pickle.unpickling import Pickle, Record, Reference
+from ..pickle.unpickling import Pickle
 from ..stored import Entry
 from ..stream import Source, Window
 from .context import Context
@@ -52,7 +55,15 @@ def read(source: Source, context: Context) -> Iterator[Entry]:
 def walk(
     value: Any, storages: Storages, embedded: Embedded, *, paddle: bool = False, plain: bool = False
 ) -> Iterator[Entry]:
-    return Walk(storages.find, embedded, paddle=paddle, plain=plain).entries(value)
+    return unbundled(walk_bundled(value, storages, embedded, paddle=paddle, plain=plain))
+
+
+def walk_bundled(
+    value: Any, storages: Storages, embedded: Embedded, *, paddle: bool = False, plain: bool = False
+) -> Iterator[Found]:
+    return Walk(storages.find, storages.bundler, embedded, paddle=paddle, plain=plain).entries(
+        value
+    )
 
 
 def _missing(key: str) -> Source:
@@ -60,14 +71,17 @@ def _missing(key: str) -> Source:
 
 
 class Storages:
-    def __init__(self, open_storage: Open = _missing, order: str = "little") -> None:
+    def __init__(
+        self, open_storage: Open = _missing, order: str = "little", place: Place | None = None
+    ) -> None:
         self._open, self._swapped = open_storage, order != sys.byteorder
+        self.bundler = Bundler(place, self._swapped)
         self._sources: dict[str, Source] = {}
 
     def find(self, value: Any) -> Storage:
+        if type(value) is Reference:
+            return self._referred(value)
         match value:
-            case Reference():
-                return self._referred(value)
             # A tensor under pickle.dump carries its storage as a legacy file.
             case Record(args=(data,)) if value.maker == FROM_BYTES:
                 if source := unpickling.as_bytes(data):
@@ -78,9 +92,9 @@ class Storages:
 
     def _referred(self, reference: Reference) -> Storage:
         key, kind = torch.describe(reference)
-        if key not in self._sources:
-            self._sources[key] = self._open(key)
-        fmt, source = torch.storage_format(kind), self._sources[key]
+        if (source := self._sources.get(key)) is None:
+            source = self._sources[key] = self._open(key)
+        fmt = torch.storage_format(kind)
         match reference.id[5:]:
             case ((_, *view),):  # Before torch 0.4, a storage could be a part of another.
                 start, count = (*unpickling.sizes(view), 0, 0)[:2]

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from ..bundles import Found
 from ..pickle import unpickling
-from ..stored import Entry
 from ..stream import Source
 from . import (
     arrow,
@@ -40,7 +40,7 @@ class FileFormat(NamedTuple):
     """In lower case. Such a file is never harmless, but its content decides how it is read."""
     matches: Callable[[bytes], bool]
     """It is given the first ``HEAD`` bytes."""
-    read: Callable[[Source, Context], Iterator[Entry]]
+    read: Callable[[Source, Context], Iterator[Found]]
     confirms: Callable[[bytes, IO[bytes]], bool] | None = None
     """A further test of a file whose name says nothing, if other files may begin alike."""
     companions: Callable[[Path], list[Path]] | None = None
@@ -52,7 +52,7 @@ class FileFormat(NamedTuple):
 def _folder(
     name: str,
     markers: tuple[str, ...],
-    read: Callable[[Source, Context], Iterator[Entry]],
+    read: Callable[[Source, Context], Iterator[Found]],
     companions: Callable[[Path], list[Path]],
 ) -> FileFormat:
     return FileFormat(name, (), lambda head: False, read, None, companions, markers)

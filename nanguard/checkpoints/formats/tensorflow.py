@@ -20,7 +20,8 @@ from ...base.errors import UnreadableError
 from ...tensors.adapter import Role
 from .. import beside, chunked, limits
 from ..chunked import Chunked, failing_as
-from ..stored import Box, Entry
+from ..layouts import Box
+from ..stored import Entry
 from ..stream import Progress, Reopened, Source
 from .context import Context
 from .extras import require

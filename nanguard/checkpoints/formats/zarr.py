@@ -18,7 +18,8 @@ from ...base.errors import UnreadableError
 from ...tensors.nest import join
 from .. import beside, chunked, limits
 from ..chunked import Chunked, failing_as
-from ..stored import Box, Entry
+from ..layouts import Box
+from ..stored import Entry
 from ..stream import Progress, Source
 from . import zarr_chunks
 from .context import Context

@@ -16,11 +16,13 @@ from ...base.errors import UnreadableError
 from ...devices.formats import FORMATS
 from ...tensors.nest import join
 from ..columns import FLOATS
-from ..stored import Box, Computed, Stored, Strided
+from ..layouts import Box
+from ..stored import Computed, Stored, Strided
 from ..stream import Source
 from . import numpy
 from .numpy import Array, Children
-from .unpickling import Record, as_bytes, fields, malformed, sizes
+from .records import Record
+from .unpickling import as_bytes, fields, malformed, sizes
 
 _ARROW = "pyarrow.lib."
 _NULLABLE = re.compile(r"pandas\..*\.(Floating|Integer)Array")

@@ -7,7 +7,8 @@ from typing import Any
 
 from ..stream import Source, Window
 from . import numpy, unpickling
-from .unpickling import Record, fields, malformed, sizes
+from .records import Record
+from .unpickling import fields, malformed, sizes
 
 
 def array_after(wrapper: Record, source: Source, offset: int) -> tuple[Any, int]:

@@ -15,7 +15,8 @@ from ...tensors.views import unravel
 from .. import arrays
 from ..stored import Masked, Stored, Strided
 from ..stream import Joined, Source, in_memory
-from .unpickling import Global, Record, as_bytes, fields, malformed, sizes
+from .records import Global, Record
+from .unpickling import as_bytes, fields, malformed, sizes
 
 Children = Iterable[tuple[Any, Any]]
 """Keys, and what is under each: more of the pickle, a tensor, or an ``UnreadableError``."""

@@ -11,12 +11,15 @@ from ...base.errors import UnreadableError
 from ...devices.formats import FORMATS
 from ...tensors.nest import join
 from .. import limits
+from ..bundles import Bundle, Found
 from ..stored import Entry, Stored
 from ..stream import Source, Window
 from . import columns, numpy, tensordict
 from .numpy import Array, Children, Row
-from .torch import Storage, Tensors
-from .unpickling import Global, Record, Reference, Text, as_bytes, fields, malformed
+from .records import Global, Record, Reference
+from .state_dicts import Bundler
+from .torch import DENSE, Storage, Tensors
+from .unpickling import Text, as_bytes, fields, malformed
 
 Embedded = Callable[[Source], Iterator[Entry] | None]
 """Reads bytes that turn out to be a file of a known format."""
@@ -26,6 +29,7 @@ FROM_BYTES = "torch.storage._load_from_bytes"
 _ATOMS = frozenset([type(None), bool, int, float, str, Text, Global])
 # A state dict's names leave these attributes out.
 _UNNAMED = frozenset(["_modules", "_parameters", "_buffers", "_local_tensor"])
+_SPECIAL_KEYS = _UNNAMED | {"", "_flat_weights"}
 _MAPPINGS = ("builtins.dict", "collections.OrderedDict", "collections.defaultdict")
 _HOLDERS = (
     *(f"builtins.{name}" for name in ("list", "tuple", "set", "frozenset")),
@@ -61,18 +65,25 @@ class _Level(NamedTuple):
 
 class Walk:
     def __init__(
-        self, find: Callable[[Any], Storage], embedded: Embedded, *, paddle: bool, plain: bool
+        self,
+        find: Callable[[Any], Storage],
+        bundler: Bundler,
+        embedded: Embedded,
+        *,
+        paddle: bool,
+        plain: bool,
     ) -> None:
+        self._bundler = bundler
         self._is_plain_pickle = plain
         self._tensors, self._embedded, self._paddle = Tensors(find), embedded, paddle
         self._found = self._floats = 0
         self._plain: dict[Record, Stored] = {}
         """An array that has several names is listed under all, and measured once."""
 
-    def entries(self, root: Any) -> Iterator[Entry]:
+    def entries(self, root: Any) -> Iterator[Found]:
         marks = numpy.PADDLE_NAMES, numpy.PADDLE_SLICES
         if type(root) is Record:
-            self._paddle |= any(type(key) is str and key in marks for key, _ in root.pairs())
+            self._paddle |= any(mark in (root.flat_pairs or ())[::2] for mark in marks)
         levels = [_Level(0, iter([("", root)]), "", None)]
         depths: dict[int, int] = {}
         visits: dict[int, int] = {}
@@ -81,12 +92,20 @@ class Walk:
             level = levels[-1]
             name = level.name
             try:
-                child = next((c for c in level.children if type(c[1]) not in _ATOMS), None)
-                if child is None:
+                for child in level.children:
+                    if type(value := child[1]) not in _ATOMS:
+                        break
+                else:
                     depths.pop(levels.pop().container, None)
                     continue
-                value, owner = child[1], child[2] if len(child) > 2 else level.owner
+                if type(value) is Bundle:
+                    yield self._beneath(name, value)
+                    continue
                 name = join(name, _key(child[0]))[:_LONGEST_NAME]
+                if type(value) is Record and value.maker in DENSE:  # Most are, and hold no others.
+                    yield name, self._counted(self._tensors.dense(value))
+                    continue
+                owner = child[2] if len(child) > 2 else level.owner
                 container = id(value.items if type(value) is Row else value)
                 if container in depths:  # What is on a cycle is not entered again.
                     visits.update(
@@ -98,15 +117,24 @@ class Walk:
             except UnreadableError as error:
                 opened = error
             if isinstance(opened, (Stored, UnreadableError)):
-                self._found += 1
-                self._floats += not isinstance(opened, Stored) or _is_inexact(opened.dtype)
-                yield name, opened if isinstance(opened, Stored) else opened.reason
+                yield name, self._counted(opened if isinstance(opened, Stored) else opened.reason)
             elif len(levels) > limits.DEEPEST_NEST:
                 raise UnreadableError(f"it is nested beyond the limit of {limits.DEEPEST_NEST:,}")
             else:
                 visits[container], depths[container] = visits.get(container, 0) + 1, len(levels)
                 kept.append(value)
                 levels.append(_Level(container, iter(opened), name, owner))
+
+    def _counted(self, content: Stored | str) -> Stored | str:
+        self._found += 1
+        self._floats += isinstance(content, str) or _is_inexact(content.dtype)
+        return content
+
+    def _beneath(self, name: str, bundle: Bundle) -> Bundle:
+        self._found += len(bundle.names)
+        self._floats += any(_is_inexact(each.format.name) for each in set(bundle.layouts))
+        names = [f"{name}.{key}"[:_LONGEST_NAME] for key in bundle.names] if name else bundle.names
+        return bundle._replace(names=names)
 
     def _open(self, value: Any, owner: _Owner | None) -> Stored | UnreadableError | Children:
         if isinstance(value, (Stored, UnreadableError)):
@@ -169,13 +197,13 @@ class Walk:
 
     def _mapping(self, record: Record) -> Iterator[Any]:
         named = fields(record)
-        pairs: Children = record.pairs()
+        pairs = self._bundler.pairs(record, _SPECIAL_KEYS)
         if numpy.PADDLE_SLICES in named:
-            pairs = numpy.paddle_state(record)
+            pairs = enumerate(numpy.paddle_state(record))
         described = (_Owner("a dict with a dtype", 1),) if "dtype" in named else ()
         is_module = "_parameters" in named
         del named
-        for number, (key, value) in enumerate(pairs):
+        for number, (key, value) in pairs:
             if type(key) is str and key == "_flat_weights" and is_module:
                 continue  # A recurrent layer lists its parameters a second time.
             # An optimizer's state is keyed by the parameters themselves.

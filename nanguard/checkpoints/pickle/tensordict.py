@@ -10,7 +10,8 @@ from ...devices.formats import FORMATS
 from ...tensors.nest import join
 from ..stored import Stored, Strided
 from ..stream import Window
-from .unpickling import Record, fields, malformed, sizes
+from .records import Record
+from .unpickling import fields, malformed, sizes
 
 CONSOLIDATED = "tensordict._reductions._rebuild_tensordict_files_consolidated"
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import math
 import struct
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,10 +16,12 @@ from ...base.errors import UnreadableError
 from ...devices.formats import FORMATS, Format
 from ...devices.protocol import dense_strides
 from .. import limits
+from ..layouts import Box
 from ..sparse import Sparse
-from ..stored import Assembled, Box, Computed, Stored, Strided, packed
+from ..stored import Assembled, Computed, Stored, Strided, packed
 from ..stream import Source, in_memory
-from .unpickling import Global, Record, Reference, fields, malformed, sizes
+from .records import Global, Record, Reference
+from .unpickling import fields, malformed, sizes
 
 _STORAGE_TYPES = {
     "Double": "float64",
@@ -37,11 +41,13 @@ _STORAGE_TYPES = {
     **dict.fromkeys(["Untyped", "_Untyped", "QUInt8", "QUInt4x2", "QUInt2x4"], "uint8"),
 }
 _QUANTIZED_BITS = {"QUInt4x2": 4, "QUInt2x4": 2}
+_MOST_LAYOUTS = 4096
 _FLOAT4 = "torch.float4_e2m1fn_x2"
-_DENSE = tuple(f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3"))
+DENSE = frozenset(f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3"))
 
 
-class Storage(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Storage:
     kind: str
     format: Format
     source: Source
@@ -50,18 +56,28 @@ class Storage(NamedTuple):
 
 def describe(reference: Reference) -> tuple[str, str]:
     """A storage's key, and its kind."""
-    match reference.id:
-        case ("storage", Global(name=name), str() | int() as key, _, int(), *_) if _is_key(key):
-            kind = name.rpartition(".")[2].removesuffix("Storage")
-            if kind not in _STORAGE_TYPES:
-                raise UnreadableError(f"it has an unknown dtype, {name}")
-            return str(key), kind
+    parts = reference.id
+    if type(parts) in (tuple, list) and len(parts) >= 5 and parts[0] == "storage":
+        kind, key = parts[1], parts[2]
+        if (
+            type(kind) is Global
+            and isinstance(parts[4], int)
+            and (type(key) is str or _is_number(key))
+        ):
+            return str(key), _kind(kind.name)
     raise UnreadableError("it refers to data that is kept outside the pickle")
 
 
-def _is_key(key: str | int) -> bool:
+@functools.lru_cache(maxsize=64)
+def _kind(name: str) -> str:
+    if (kind := name.rpartition(".")[2].removesuffix("Storage")) not in _STORAGE_TYPES:
+        raise UnreadableError(f"it has an unknown dtype, {name}")
+    return kind
+
+
+def _is_number(key: Any) -> bool:
     """torch.package numbers its storages."""
-    return isinstance(key, str) or 0 <= key < 2**64
+    return isinstance(key, int) and 0 <= key < 2**64
 
 
 def storage_format(kind: str) -> Format:
@@ -74,11 +90,13 @@ class Tensors:
     def __init__(self, find: Callable[[Any], Storage]) -> None:
         self._find = find
         self._made: dict[tuple[Any, ...], Strided] = {}
+        self._layouts: dict[tuple[int, int, int], tuple[Any, ...]] = {}
+        """By the ids of a shape and its strides, which tensors that are alike share."""
 
     def rebuild(self, record: Record) -> Stored | None:
         """``None`` if the record is not of a tensor with a storage of its own."""
-        if record.maker in _DENSE:
-            return self._dense(record)
+        if record.maker in DENSE:
+            return self.dense(record)
         match record.maker.removeprefix("torch._utils._rebuild_"), record.args:
             case "qtensor", (storage, offset, shape, strides, (_, scale, zero, *axis), *_):
                 return self._quantized(
@@ -100,19 +118,21 @@ class Tensors:
         count = storage.source.size // storage.format.size
         return self._view(storage, storage.format, 0, (count,), (1,))
 
-    def _dense(self, record: Record) -> Stored:
-        typed = record.maker.endswith("v3")
-        if len(record.args) < (7 if typed else 4):
+    def dense(self, record: Record) -> Stored:
+        args, typed = record.args, record.maker[-1] == "3"
+        if len(args) < (7 if typed else 4):
             raise malformed()
-        storage, dtype = self._find(record.args[0]), record.args[6] if typed else None
+        storage, dtype = self._find(args[0]), args[6] if typed else None
         fmt = _format(dtype) if typed else storage.format
-        tensor = self._view(storage, fmt, *record.args[1:4])
+        tensor = self._view(storage, fmt, args[1], args[2], args[3])
         if type(dtype) is Global and dtype.name == _FLOAT4:
             if tensor.shape and tensor.strides == dense_strides(tensor.shape, 1):
                 shape = (*tensor.shape[:-1], 2 * tensor.shape[-1])
                 return packed(tensor, FORMATS["float4_e2m1fn"], 4, shape)
             return tensor  # As bytes. No pattern of them is non-finite.
-        flags = fields(record.args[-1]) if len(record.args) > 6 + typed else {}
+        if len(args) <= 6 + typed:
+            return tensor
+        flags = fields(args[-1])
         negated, conjugated = flags.get("neg") is True, flags.get("conj") is True
         if not (negated or conjugated) or fmt.dtype.kind not in "fc":
             return tensor
@@ -125,21 +145,27 @@ class Tensors:
 
     def _view(self, storage: Storage, fmt: Format, offset: Any, shape: Any, steps: Any) -> Strided:
         """Tied weights give one object, which is then measured once."""
-        (offset,), shape, steps = sizes((offset,)), sizes(shape), sizes(steps)
-        if len(shape) != len(steps):
+        if type(offset) is not int or not 0 <= offset < 2**63:
             raise malformed()
-        key = storage.source, fmt, offset, shape, steps
-        if key not in self._made:
-            strides = tuple(fmt.size * step for step in steps)
-            place = storage.source, offset * fmt.size
-            self._made[key] = Strided(*place, fmt, shape, strides, storage.swapped)
-        return self._made[key]
+        ids = id(shape), id(steps), fmt.size
+        if (layout := self._layouts.get(ids)) is None:
+            if len(self._layouts) >= _MOST_LAYOUTS:
+                self._layouts.clear()
+            strides = tuple([fmt.size * step for step in sizes(steps)])
+            # The last two are held so that no other objects take their ids.
+            layout = self._layouts[ids] = sizes(shape), strides, shape, steps
+        if len(layout[0]) != len(layout[1]):
+            raise malformed()
+        place = storage.source, offset * fmt.size, fmt, layout[0], layout[1], storage.swapped
+        if (tensor := self._made.get(place)) is None:
+            tensor = self._made[place] = Strided(*place)
+        return tensor
 
     def _plain(self, value: Any) -> Strided:
         match value:
             case Record(maker="torch._utils._rebuild_parameter", args=(inner, *_)):
                 value = inner
-        tensor = self._dense(value) if type(value) is Record and value.maker in _DENSE else None
+        tensor = self.dense(value) if type(value) is Record and value.maker in DENSE else None
         if not isinstance(tensor, Strided):
             raise malformed()
         return tensor

@@ -8,55 +8,21 @@ the file is hashed, and long strings and bytes stay in the file.
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ...base.errors import UnreadableError
 from .. import limits
 from ..stream import Source, Window, in_memory, latin1
+from .phrases import UNMADE, Phrases
+from .records import Global, Record, Reference
 
 _LONGEST_IN_MEMORY = 1024
-_WINDOW = 1 << 16
+_LEAST_WINDOW, _WINDOW = 1 << 12, 1 << 16
 _MARGIN = 2 * _LONGEST_IN_MEMORY + 16
 """The most bytes that one instruction takes from the window."""
+_PADDING = 16
 _HIGHEST_STACK = 2_000_000
-
-
-class Global:
-    """A class or a function, by its dotted name."""
-
-    __slots__ = ("name",)
-
-    def __init__(self, module: str, name: str) -> None:
-        module = module.replace("numpy.core", "numpy._core").replace("__builtin__", "builtins")
-        self.name = f"{module}.{name}"
-
-
-class Record:
-    """The call that would make an object, and what would then be put into it. Also a dict."""
-
-    __slots__ = ("args", "flat_pairs", "items", "maker", "state")
-
-    def __init__(self, maker: Any, args: tuple[Any, ...]) -> None:
-        self.maker: str = maker.name if type(maker) is Global else ""
-        # A maker that is itself an object, such as a partial, may hold tensors too.
-        self.args = args if type(maker) is Global else (args, maker)
-        self.state: Any = None
-        self.items: list[Any] | None = None
-        self.flat_pairs: list[Any] | None = None
-
-    def pairs(self) -> Iterator[tuple[Any, Any]]:
-        flat = iter(self.flat_pairs or ())
-        return zip(flat, flat, strict=False)
-
-
-class Reference:
-    """A persistent id: something that is kept outside the pickle."""
-
-    __slots__ = ("id",)
-
-    def __init__(self, id: Any) -> None:
-        self.id = id
 
 
 class Text(Window):
@@ -76,6 +42,7 @@ Inline = Callable[[Record, Source, int], tuple[Any, int]]
 
 DICT = Global("builtins", "dict")
 _CONSTANTS = {ord("N"): None, ord(")"): (), 0x88: True, 0x89: False}
+_UINT32 = struct.Struct("<I").unpack_from
 _NUMBERS = {
     ord("J"): struct.Struct("<i"),
     ord("M"): struct.Struct("<H"),
@@ -104,8 +71,20 @@ def matches(head: bytes) -> bool:
 
 def load(source: Source, start: int = 0, inline: Inline | None = None) -> Pickle:
     """The pickle, of protocol 2 to 5, that begins at ``start``."""
+    return _run(_Machine(source, start, inline), by_phrases=False)
+
+
+def load_saved(source: Source) -> Any:
+    """The value of a pickle in one of torch's zip archives, which it must fill."""
+    value, end, _ = _run(_Machine(source, 0, None), by_phrases=True)
+    if end < source.size:
+        raise UnreadableError("its pickle is corrupt")
+    return value
+
+
+def _run(machine: _Machine, *, by_phrases: bool) -> Pickle:
     try:
-        return _Machine(source, start, inline).run()
+        return machine.run(by_phrases)
     except UnreadableError:
         raise
     except (IndexError, ValueError, TypeError, AttributeError, struct.error):
@@ -117,43 +96,55 @@ class _Machine:
         self._source, self._start, self._inline = source, start, inline
         self._base = start
         """The offset of the window."""
-        self._skipped = 0
+        self._skipped, self._ahead = 0, _LEAST_WINDOW // 2
         self._stack: list[Any] = []
         self._marks: list[int] = []
         self._references: list[Reference] = []
 
-    def run(self) -> Pickle:
+    def run(self, by_phrases: bool) -> Pickle:
+        """The references in phrases are not listed."""
         stack, marks, push = self._stack, self._marks, self._stack.append
         memo: list[Any] = []
+        phrases, left = Phrases(stack, memo), limits.MOST_INSTRUCTIONS
         data, at, refill_at = b"", 0, 0
         # The common instructions are written out here: a file of many tensors has millions.
-        for _ in range(limits.MOST_INSTRUCTIONS):
+        while left > 0:
+            left -= 1
             if at >= refill_at:
                 data, refill_at = self._refill(data, at)
                 at = 0
             code = data[at]
             at += 1
             if code in (0x72, 0x71):  # LONG_BINPUT, BINPUT
-                width = 4 if code == 0x72 else 1
-                index = int.from_bytes(data[at : at + width], "little")
-                at += width
+                index = _UINT32(data, at)[0] if code == 0x72 else data[at]
+                at += 4 if code == 0x72 else 1
                 if index == len(memo):
                     memo.append(stack[-1])
                 elif index <= self._consumed(at):
+                    phrases.settle()
                     memo += [None] * (index + 1 - len(memo))
                     memo[index] = stack[-1]
                 else:
                     raise IndexError
-            elif code == 0x68:  # BINGET
-                push(memo[data[at]])
-                at += 1
+            elif code in (0x68, 0x6A):  # BINGET, LONG_BINGET
+                index = data[at] if code == 0x68 else _UINT32(data, at)[0]
+                at += 1 if code == 0x68 else 4
+                if memo[index] is UNMADE:
+                    phrases.settle()
+                push(memo[index])
             elif code == 0x4B:  # BININT1
                 push(data[at])
                 at += 1
             elif code == 0x94:  # MEMOIZE
                 memo.append(stack[-1])
             elif code == 0x28:  # MARK
-                marks.append(len(stack))
+                count = 0
+                if by_phrases and data[at] == 0x28:
+                    end, count = phrases.follow(data, at - 1, len(data) - _PADDING)
+                if count:
+                    at, left = end, left + 1 - count
+                else:
+                    marks.append(len(stack))
             elif code == 0x74:  # TUPLE
                 mark = marks.pop()
                 stack[mark:] = [tuple(stack[mark:])]
@@ -166,9 +157,6 @@ class _Machine:
             elif code in _NUMBERS:
                 push(_NUMBERS[code].unpack_from(data, at)[0])
                 at += _NUMBERS[code].size
-            elif code == 0x6A:  # LONG_BINGET
-                push(memo[int.from_bytes(data[at : at + 4], "little")])
-                at += 4
             elif code in b"cIL":  # GLOBAL, and Python 2's large integers
                 at = self._lines(data, at, code)
             elif code in _IGNORED:
@@ -196,14 +184,18 @@ class _Machine:
             )
         if max(len(self._stack), len(self._marks)) > _HIGHEST_STACK:
             raise UnreadableError(f"its pickle stacks more than the limit of {_HIGHEST_STACK:,}")
+        # What is read ahead may be an array's values, so it begins small, and again after each.
+        self._ahead = _LEAST_WINDOW if at > len(data) else min(2 * self._ahead, _WINDOW)
+        if self._source.is_sequential:  # A bad checksum is the better reason, if it is in reach.
+            self._ahead = _WINDOW
         self._base += at
         self._source.require(self._base + 1)
         end = self._base + len(data := data[at:])
-        data += self._source.read(end, min(_WINDOW, self._source.size - end))
+        data += self._source.read(end, min(self._ahead, self._source.size - end))
         if self._base + len(data) < self._source.size:
             return data, len(data) - _MARGIN
         # The padding lets an instruction that is cut short end, and be called truncated.
-        return data + b"\n" * 16, len(data)
+        return data + b"\n" * _PADDING, len(data)
 
     def _run_of_bytes(self, data: bytes, at: int, kind: str, width: int) -> int:
         count = int.from_bytes(data[at : at + width], "little")

@@ -23,12 +23,12 @@ def describe(
 ) -> Document:
     """``most`` caps the number of bad tensors that are listed."""
     bad = list(report.bad)
-    others = [name for name in report if name not in report.bad]
+    others = {name: stats for name, stats in report._tensors.items() if name not in report._bad}
     large = too_large(report) if level >= Level.OVERFLOW else {}
     rows = [stats_row(name, report[name], "bad") for name in bad[:most]]
     rows += [stats_row(name, stats, "warn") for name, stats in large.items()]
     if level is Level.ALL:
-        rows += [stats_row(name, report[name]) for name in others if name not in large]
+        rows += [stats_row(name, stats) for name, stats in others.items() if name not in large]
 
     blocks: Document = [headline(report, rank)]
     if rows:
@@ -51,7 +51,7 @@ def describe(
     if large:
         count = plural(len(large), "tensor")
         closing.append(f"{count} would overflow float16, whose largest value is 65504.")
-    finite = [report[name] for name in others if report[name].first_bad is None]
+    finite = [stats for stats in others.values() if stats.first_bad is None]
     if finite and (report.notes or not report.ok):
         verb = "is" if len(finite) == 1 else "are"
         closing.append(f"{plural(len(finite), 'other tensor')} {verb} finite ({_totals(finite)}).")
@@ -139,19 +139,25 @@ def headline(report: Contents, rank: int | None) -> Line:
         return Line(f"No tensors were checked{where}", "warn")
     if report.notes:
         return Line(f"Clean{where}: no NaN, and only deliberate Inf", "good")
-    count, totals = plural(len(report), "tensor"), _totals(list(report.values()))
+    count, totals = plural(len(report), "tensor"), _totals(list(report._tensors.values()))
     return Line(f"Clean{where}: no NaN or Inf in {count} ({totals})", "good")
 
 
 def _totals(tensors: Sequence[Stats]) -> str:
-    text = plural(sum(stats.numel for stats in tensors), "value")
-    sizes = [largest(stats) for stats in tensors if is_float(stats) and stats.max is not None]
-    return f"{text}, largest magnitude {number(max(sizes))}" if sizes else text
+    text = plural(sum([stats.numel for stats in tensors]), "value")
+    inexact = {dtype for dtype in {stats.dtype for stats in tensors} if _is_inexact(dtype)}
+    floats = [stats for stats in tensors if stats.max is not None and stats.dtype in inexact]
+    ends = [stats.min or 0.0 for stats in floats] + [stats.max or 0.0 for stats in floats]
+    return f"{text}, largest magnitude {number(max(map(abs, ends)))}" if ends else text
 
 
 def is_float(stats: Stats) -> bool:
+    return _is_inexact(stats.dtype)
+
+
+def _is_inexact(dtype: str) -> bool:
     """GGUF's quantized types, such as Q4_K, stand for floats too."""
-    return not stats.dtype.startswith(("int", "uint", "bool"))
+    return not dtype.startswith(("int", "uint", "bool"))
 
 
 def _at(name: str, stats: Stats) -> str:
