@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..checkpoints import limits
-from ..checkpoints.stored import Box, Stored, boxes
+from ..checkpoints.layouts import Box
+from ..checkpoints.stored import Stored, boxes
 from ..devices.formats import FORMATS, Format, Range, range_of
 from ..devices.protocol import Buffer, Index
 from ..report.fitting import Losses, losses
