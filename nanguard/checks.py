@@ -55,9 +55,15 @@ def scan(x_or_paths: Any, *, skip: Skip = (), strict: bool = False, group: Any =
         group: A torch.distributed process group. Every rank in it must call this, and all get one
             merged report.
     """
-    if group is None and skip is _NO_SKIP and (clean := _if_flat_and_clean(x_or_paths)) is not None:
+    known: dict[int, Stats] = {}
+    if (
+        group is None
+        and skip is _NO_SKIP
+        and (clean := _if_flat_and_clean(x_or_paths, known)) is not None
+    ):
         return clean
     builder = ReportBuilder(skip, strict, for_ranks=group is not None)
+    builder.known = known
     if group is None:
         return _scan(x_or_paths, builder)
     report = Report({}, [], unread={UNNAMED: "the scan raised an error"}, notes={})
@@ -69,8 +75,11 @@ def scan(x_or_paths: Any, *, skip: Skip = (), strict: bool = False, group: Any =
     return merging.merged(parts)
 
 
-def _if_flat_and_clean(x: Any) -> Report | None:
-    """The usual case, a list or a state dict of healthy host tensors, needs no walk."""
+def _if_flat_and_clean(x: Any, known: dict[int, Stats]) -> Report | None:
+    """The usual case, a list or a state dict of healthy host tensors, needs no walk.
+
+    Figures that make no report are left in ``known``, so that no tensor is read again.
+    """
     if type(x) not in (list, tuple, dict, collections.OrderedDict):
         return None
     if isinstance(x, dict) and nest.decoded(x) is not x:
@@ -78,12 +87,15 @@ def _if_flat_and_clean(x: Any) -> Report | None:
     if getattr(x, "__dict__", {}).keys() - {"_metadata"}:  # That holds a state dict's versions.
         return None
     names = list(map(str, x if isinstance(x, dict) else range(len(x))))
-    measured = fast_path.stats(list(x.values() if isinstance(x, dict) else x))
-    if measured is None or any(each.first_bad is not None for each in measured):
+    values = list(x.values() if isinstance(x, dict) else x)
+    if (measured := fast_path.stats(values)) is None:
         return None
     tensors = dict(zip(names, measured, strict=True))
     is_plain = len(tensors) == len(names) and "" not in tensors
-    return Report(tensors, (), unread={}, notes={}) if is_plain else None
+    if is_plain and all(each.first_bad is None for each in measured):
+        return Report(tensors, (), unread={}, notes={})
+    known.update(zip(map(id, values), measured, strict=True))
+    return None
 
 
 def _scan(x: Any, builder: ReportBuilder) -> Report:
