@@ -25,6 +25,7 @@ import nanguard as ng
 _SHAPE = (4096, 1024)  # 16 MiB of float32.
 _PER_GIB = 64
 _MANY = 10_000
+_MOST_GROWTH = 12
 _MEMORY_TARGET = 200
 # In a process of its own, with no framework loaded. The peak counts shared libraries too.
 _PEAK = """
@@ -37,7 +38,7 @@ _Write = Callable[[Path, int, tuple[int, ...]], None]
 
 
 def run() -> None:
-    speed, growth = [], []
+    speed, growth, many = [], [], []
     with tempfile.TemporaryDirectory() as folder:
         for name, (write, load) in _FORMATS.items():
             path = Path(folder, name)
@@ -48,38 +49,62 @@ def run() -> None:
             ratio = seconds["theirs"] / seconds["ours"]
             times = (f"{seconds[each]:.3f}" for each in ("ours", "theirs"))
             speed.append((name, *times, f"{ratio:.1f}", "10", verdict(ratio >= 10)))
-            growth += _tenfold(path, write, ("1 GiB", "10 GiB"), _PER_GIB, _SHAPE)
-            growth += _tenfold(path, write, ("10,000 tensors", "100,000 tensors"), _MANY, (4, 4))
-    headers = "file", "scan, s", "load and torch.isfinite, s", "ratio", "target", ""
-    print_table("Scanning a cached 1 GiB file", headers, speed)
-    headers = "file", "s", "times the row above", "peak MiB", "target", ""
-    print_table("Ten times the size, or ten times the tensors", headers, growth)
+            growth += _larger(path, write)
+            many += _more_tensors(path, write, load)
+    headers: tuple[str, ...] = "file", "scan, s", "load and torch.isfinite, s", "ratio"
+    print_table("Scanning a cached 1 GiB file", (*headers, "target", ""), speed)
+    growing = "times the row above", "peak MiB", "target", ""
+    print_table("Ten times the size", ("file", "s", *growing), growth)
+    print_table("Ten times the tensors, each of 16 values", (*headers, *growing), many)
 
 
-def _tenfold(
-    path: Path, write: _Write, titles: tuple[str, str], count: int, shape: tuple[int, ...]
-) -> list[list[str]]:
-    paths = dict(zip(titles, (path, path.with_suffix(".tenfold")), strict=True))
-    for each, factor in zip(paths.values(), (1, 10), strict=True):
+def _tenfold(path: Path, write: _Write, count: int, shape: tuple[int, ...]) -> tuple[Path, Path]:
+    paths = path, path.with_suffix(".tenfold")
+    for each, factor in zip(paths, (1, 10), strict=True):
         write(each, factor * count, shape)
     os.sync()
-    large = shape == _SHAPE
-    seconds = take_turns({t: _scanning(each) for t, each in paths.items()}, 3 if large else 1)
+    return paths
+
+
+def _larger(path: Path, write: _Write) -> list[list[str]]:
+    paths = dict(zip(("1 GiB", "10 GiB"), _tenfold(path, write, _PER_GIB, _SHAPE), strict=True))
+    seconds = take_turns({title: _scanning(each) for title, each in paths.items()}, rounds=3)
     rows = []
-    for (title, each), before in zip(paths.items(), (None, seconds[titles[0]]), strict=True):
-        rows.append(_growth(f"{path.name}, {title}", seconds[title], before, each, large))
+    for (title, each), before in zip(paths.items(), (None, seconds["1 GiB"]), strict=True):
+        took, peak = seconds[title], _peak(each)
+        targets = {"< 15 times": took < 15 * before} if before else {}
+        targets[f"< {_MEMORY_TARGET} MiB"] = peak < _MEMORY_TARGET
+        rows.append([f"{path.name}, {title}", f"{took:.3f}", *_growth(took, before, peak, targets)])
         each.unlink()
     return rows
 
 
-def _growth(title: str, took: float, before: float | None, path: Path, large: bool) -> list[str]:
-    peak = int(subprocess.check_output([sys.executable, "-c", _PEAK, path])) / 1024
-    targets = {"< 15 times": took < 15 * before} if before else {}
-    if large:
-        targets[f"< {_MEMORY_TARGET} MiB"] = peak < _MEMORY_TARGET
+def _more_tensors(path: Path, write: _Write, load: Callable[[Path], Any]) -> list[list[str]]:
+    titles = f"{_MANY:,} tensors", f"{10 * _MANY:,} tensors"
+    paths = dict(zip(titles, _tenfold(path, write, _MANY, (4, 4)), strict=True))
+    contenders: dict[str, Callable[[], object]] = {}
+    for title, each in paths.items():
+        contenders[title] = _scanning(each)
+        contenders[f"theirs, {title}"] = functools.partial(_load_and_test, load, each)
+    seconds = take_turns(contenders, rounds=3)
+    rows = []
+    for (title, each), before in zip(paths.items(), (None, seconds[titles[0]]), strict=True):
+        took, theirs = seconds[title], seconds[f"theirs, {title}"]
+        targets = {f"at most {_MOST_GROWTH} times": took <= _MOST_GROWTH * before} if before else {}
+        times = f"{took:.3f}", f"{theirs:.3f}", f"{theirs / took:.1f}"
+        rows.append([f"{path.name}, {title}", *times, *_growth(took, before, _peak(each), targets)])
+        each.unlink()
+    return rows
+
+
+def _growth(took: float, before: float | None, peak: float, targets: dict[str, bool]) -> list[str]:
     ratio = f"{took / before:.1f}" if before else ""
     met = verdict(all(targets.values())) if targets else ""
-    return [title, f"{took:.3f}", ratio, f"{peak:.0f}", ", ".join(targets), met]
+    return [ratio, f"{peak:.0f}", ", ".join(targets), met]
+
+
+def _peak(path: Path) -> float:
+    return int(subprocess.check_output([sys.executable, "-c", _PEAK, path])) / 1024
 
 
 def _scanning(path: Path) -> Callable[[], None]:
