@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import operator
 import struct
@@ -19,6 +20,8 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _SIGNATURE = b"PK\x03\x04"
 _ENCRYPTED = 1
 _OPEN_MEMBERS = 4
+_END = "_end_offset"
+"""From Python 3.11.8, zipfile refuses a member that runs on into the next, if it knows where."""
 
 
 class Member(NamedTuple):
@@ -51,18 +54,20 @@ def own_name(name: str) -> str:
 class Archive:
     def __init__(self, source: Source, spool: Spool) -> None:
         self.source = source
-        listed = zip_directory.read(source)
+        listed, directory = zip_directory.read(source)
+        offsets = sorted([info.header_offset for info in listed])
         self.members = [info for info in listed if not info.filename.endswith("/")]
         # To go by the directory at the end would be to pass over all but the last archive.
-        if min([info.header_offset for info in listed], default=source.size - 22):
+        if offsets[0] if offsets else source.size - 22:
             raise UnreadableError(
                 "it is a zip archive that is truncated or corrupt, or several end to end, as a "
                 ".distcp file without its .metadata is"
             )
         spool.count(sum([info.file_size for info in self.members]))
-        self._zip = _Unlisted.zip(source)
+        bounds = [*offsets, directory]
+        self._open = functools.partial(_open, _Unlisted.zip(source), bounds)
         # An open member remembers how far it has been decompressed.
-        self._opened = functools.lru_cache(_OPEN_MEMBERS)(functools.partial(_open, self._zip))
+        self._opened = functools.lru_cache(_OPEN_MEMBERS)(self._open)
 
     def checked(self, info: Listed) -> Source:
         """Its checksum is tested when it is read to the end."""
@@ -76,7 +81,7 @@ class Archive:
     def loaded(self, info: Listed) -> Source | None:
         """A copy in memory of one that can be ``checked``, unless it is damaged."""
         try:
-            return in_memory(_open(self._zip, info).head(info.file_size))
+            return in_memory(self._open(info).head(info.file_size))
         except UnreadableError:
             return None
 
@@ -115,10 +120,13 @@ class Archive:
             yield member
 
 
-def _open(archive: zipfile.ZipFile, info: Listed) -> Source:
+def _open(archive: zipfile.ZipFile, bounds: list[int], info: Listed) -> Source:
     own = zipfile.ZipInfo(info.orig_filename)
     for field in Listed._fields[2:]:
         setattr(own, field, getattr(info, field))
+    if hasattr(own, _END):
+        following = bisect.bisect(bounds, info.header_offset, hi=len(bounds) - 1)
+        setattr(own, _END, bounds[following])
     try:
         return Stream(archive.open(own), info.file_size, None)
     except UnreadableError:

@@ -38,7 +38,8 @@ class Listed(NamedTuple):
     header_offset: int
 
 
-def read(source: Source) -> list[Listed]:
+def read(source: Source) -> tuple[list[Listed], int]:
+    """The members, and where the directory starts."""
     try:
         end, size, claimed_start = _end(source)
         if size > end:
@@ -47,7 +48,7 @@ def read(source: Source) -> list[Listed]:
             raise UnreadableError(
                 f"its zip directory claims {size:,} bytes; the limit is {limits.LARGEST_HEADER:,}"
             )
-        return _entries(source.read(end - size, size), end - size - claimed_start)
+        return _entries(source.read(end - size, size), end - size - claimed_start), end - size
     except UnreadableError:
         raise
     except (ValueError, struct.error):

@@ -134,7 +134,7 @@ def test_a_zip_directory_is_read_as_zipfile_reads_it(monkeypatch, most_in_32_bit
         archive.writestr("c", bytes(50))
     fields = zip_directory.Listed._fields
     theirs = [tuple(getattr(i, name) for name in fields) for i in zipfile.ZipFile(file).infolist()]
-    assert zip_directory.read(in_memory(file.getvalue())) == theirs
+    assert zip_directory.read(in_memory(file.getvalue()))[0] == theirs
 
 
 def views(matrix):
