@@ -6,7 +6,6 @@ import ast
 import enum
 import functools
 import importlib.util
-import itertools
 import linecache
 import os
 import sys
@@ -23,6 +22,7 @@ from .quiet import quietly
 _DEMO = os.path.join(os.path.dirname(os.path.dirname(__file__)), "cli", "demo.py")
 _LAUNCHERS = os.path.join(sysconfig.get_path("scripts"), "")
 _STANDARD_LIBRARY = os.path.join(os.path.dirname(os.__file__), "")
+_MOST_FILES = 8192
 _IS_SPAWNED = any(word.startswith("from multiprocessing.") for word in sys.orig_argv)
 """Then the code of ``python -c`` is not the user's."""
 
@@ -31,6 +31,11 @@ class Owner(enum.Enum):
     USER = enum.auto()
     LIBRARY = enum.auto()
     FRAMEWORK = enum.auto()
+
+
+_USER, _FRAMEWORK = Owner.USER, Owner.FRAMEWORK
+_SITE = "nanguard: the site of this call"
+_new = tuple.__new__  # A named tuple's own constructor is Python code.
 
 
 class Line(NamedTuple):
@@ -57,6 +62,9 @@ class Site(NamedTuple):
     """The outermost module that was running."""
     path: str | None = None
     """The module's, where it had to be noted as the operation was compiled."""
+
+
+_NOWHERE = Site("")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -108,8 +116,7 @@ def _framework_folders() -> tuple[str, ...]:
     return tuple(os.path.join(folder, "") for folder in folders)
 
 
-@functools.lru_cache(maxsize=8192)
-def owner_of(file: str) -> Owner:
+def _owner_of(file: str) -> Owner:
     if file == _DEMO:
         return Owner.USER
     if file == "<string>" and _IS_SPAWNED:
@@ -121,6 +128,18 @@ def owner_of(file: str) -> Owner:
     if f"site-packages{os.sep}" in file or f"dist-packages{os.sep}" in file:
         return Owner.LIBRARY
     return Owner.FRAMEWORK if file.startswith(_STANDARD_LIBRARY) else Owner.USER
+
+
+class _Owners(dict[str, Owner]):
+    """It is asked about every frame of a stack, and answers faster than ``lru_cache``."""
+
+    def __missing__(self, file: str) -> Owner:
+        if len(self) >= _MOST_FILES:
+            self.clear()
+        return self.setdefault(file, _owner_of(file))
+
+
+owner_of: Callable[[str], Owner] = _Owners().__getitem__
 
 
 def pick(lines: Iterable[Line]) -> tuple[Line | None, Line | None]:
@@ -137,14 +156,7 @@ def pick(lines: Iterable[Line]) -> tuple[Line | None, Line | None]:
 
 def caller() -> tuple[Line | None, Line | None]:
     """As ``pick``, of the running stack, and quickly."""
-    inside, frame, framework = None, sys._getframe(1).f_back, Owner.FRAMEWORK
-    while frame is not None:
-        if (owner := owner_of(file := frame.f_code.co_filename)) is not framework:
-            if owner is Owner.USER:
-                return Line(file, frame.f_lineno), inside
-            inside = inside or Line(file, frame.f_lineno)
-        frame = frame.f_back
-    return None, inside
+    return _up_to(None, sys._getframe(1).f_back)[:2]
 
 
 def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
@@ -159,41 +171,65 @@ def package_running(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__", "")).partition(".")[0]
 
 
-def here(
-    op: str, module_call: CodeType | None = None, frame: FrameType | None = None, model: Any = None
-) -> Site:
+def here(op: str, module_call: CodeType | None = None, frame: FrameType | None = None) -> Site:
     """The site on the running stack. ``module_call`` is the code through which modules are run.
 
-    This is on the path of every op that autograd records, so it is one tight loop. With a
-    ``model`` to take names from, it does not go on to find the outermost module.
+    This is on the path of every op that autograd records. What lies beyond a module's call cannot
+    change while that runs, so it is found once and kept in the call's frame, and goes with it.
     """
-    line = inside = innermost = outermost = None
-    frame, user, framework = frame or sys._getframe(1), Owner.USER, Owner.FRAMEWORK
-    while frame is not None:
-        code = frame.f_code
-        if code is module_call:
-            innermost, outermost = innermost or frame, frame
-        elif line is None and (owner := owner_of(code.co_filename)) is not framework:
-            if owner is user:
-                line = Line(code.co_filename, frame.f_lineno)
+    line, inside, call = _up_to(module_call, frame or sys._getframe(1))
+    if call is None:
+        return _new(Site, (op, line, inside, None, None, None))
+    outer = call.f_locals.get(_SITE) or _site_of_call(call)
+    if line is None:
+        line, inside = outer.line, inside or outer.inside
+    return _new(Site, (op, line, inside, outer.module, outer.root, None))
+
+
+def _up_to(
+    module_call: CodeType | None, frame: FrameType | None
+) -> tuple[Line | None, Line | None, FrameType | None]:
+    """As ``pick``, of the frames within the innermost module's call; and that call."""
+    line = inside = None
+    while frame is not None and (code := frame.f_code) is not module_call:
+        if line is None and (owner := owner_of(code.co_filename)) is not _FRAMEWORK:
+            if owner is _USER:
+                line = _new(Line, (code.co_filename, frame.f_lineno))
+                if module_call is None:
+                    return line, inside, None
             elif inside is None:
-                inside = Line(code.co_filename, frame.f_lineno)
-        if model is not None and line is not None and innermost is not None:
-            break
+                inside = _new(Line, (code.co_filename, frame.f_lineno))
         frame = frame.f_back
-    if innermost is None or outermost is None:
-        return Site(op, line, inside)
-    module, root = innermost.f_locals["self"], outermost.f_locals["self"]
-    return Site(op, line, inside, weakref.ref(module), weakref.ref(root))
+    return line, inside, frame
+
+
+def _site_of_call(call: FrameType | None) -> Site:
+    """Notes it there and in the calls around it. A recursive model leaves no room to recurse."""
+    unnoted, site = [], _NOWHERE
+    while (
+        call is not None and (site := (variables := call.f_locals).get(_SITE, _NOWHERE)) is _NOWHERE
+    ):
+        line, inside, call = _up_to(call.f_code, call.f_back)
+        unnoted.append((variables, line, inside))
+    for variables, line, inside in reversed(unnoted):
+        if line is None:
+            line, inside = site.line, inside or site.inside
+        module = weakref.ref(variables["self"])
+        site = variables[_SITE] = _new(Site, ("", line, inside, module, site.root or module, None))
+    return site
 
 
 def framework_callers() -> list[str]:
     """The functions on the running stack, from the innermost, as far as they are a framework's."""
-    codes = (
-        x.f_code for x in frames() if not x.f_globals.get("__name__", "").startswith("nanguard.")
-    )
-    own = itertools.takewhile(lambda code: owner_of(code.co_filename) is Owner.FRAMEWORK, codes)
-    return [code.co_qualname for code in own]
+    names = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if not frame.f_globals.get("__name__", "").startswith("nanguard."):
+            if owner_of(frame.f_code.co_filename) is not _FRAMEWORK:
+                break
+            names.append(frame.f_code.co_qualname)
+        frame = frame.f_back
+    return names
 
 
 def run_closure(closure: Callable[[], Any]) -> Any:

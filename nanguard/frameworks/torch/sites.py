@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import array
 import collections
 import functools
 import inspect
 import itertools
 import os
 import re
+import sys
 import threading
 from types import CodeType, FrameType
 from typing import Any
 
+import numpy as np
 import torch
 
 from ...base import patching, stack
@@ -38,7 +39,7 @@ class _Ring:
     """The sites of one thread's autograd nodes, by sequence number. Its size never changes."""
 
     def __init__(self, start: int) -> None:
-        self.slots = array.array("H", bytes(2 * _RING))
+        self.slots = np.zeros(_RING, np.uint16).data  # No page is touched until it is used.
         self.start = self.end = start
 
     def get(self, number: int) -> int | None:
@@ -46,9 +47,37 @@ class _Ring:
         return self.slots[number % _RING] if is_held else None
 
     def fill(self, end: int, slot: int) -> None:
-        for number in range(max(self.end, end - _RING), end):
+        number = self.end if end - self.end < _RING else end - _RING
+        while number < end:
             self.slots[number % _RING] = slot
-        self.end = max(self.end, end)
+            self.end = number = number + 1
+
+
+class _Slots:
+    """A small number for each site."""
+
+    def __init__(self) -> None:
+        self.of_site: dict[Site, int] = {}
+        self.sites: dict[int, Site] = {}
+        self._on_line: dict[object, list[Site]] = {}
+        self._next = itertools.count()
+
+    def add(self, site: Site) -> int:
+        """A module that is made anew in each step takes its dead forerunner's."""
+        if len(self.of_site) >= _MOST_SITES:
+            self.of_site.clear()
+            self._on_line.clear()
+        same_line = self._on_line.setdefault(site[:3], [])
+        for old in same_line:
+            if old.module and old.module() is None:
+                same_line.remove(old)
+                slot = self.of_site.pop(old)
+                break
+        else:
+            slot = next(self._next) % _MOST_SITES + 1
+        same_line.append(site)
+        self.of_site[site], self.sites[slot] = slot, site
+        return slot
 
 
 class _PerThread(threading.local):
@@ -62,58 +91,46 @@ class Sites:
         self._names = names
         self.local = _PerThread()
         self._rings: collections.deque[_Ring] = collections.deque(maxlen=16)
-        self._slots: dict[Site, int] = {}
-        self._on_line: dict[object, list[Site]] = {}
-        self._sites: dict[int, Site] = {}
-        self._next_slot = itertools.count()
+        self._slots = _Slots()
+        self._last_root: object = None
 
     def record(self, op: str, end: int) -> None:
         """The nodes made since the last call, up to number ``end``, are this op's."""
         local = self.local
-        if local.ring is None:
-            local.ring = _Ring(min(local.seen, end - 1))
-            self._rings.append(local.ring)
+        if (ring := local.ring) is None:
+            ring = local.ring = _Ring(min(local.seen, end - 1))
+            self._rings.append(ring)
         local.seen = end
         # With gradients off, the node is a custom Function's, and we are in its forward.
         op, frame = (None if torch.is_grad_enabled() else _custom_function()) or (op, None)
-        site = stack.here(op, _MODULE_CALL, frame, self._names.model)
-        local.ring.fill(end, self._slots.get(site) or self._new_slot(site))
+        site = stack.here(op, _MODULE_CALL, frame or sys._getframe(1))
+        ring.fill(end, self._slots.of_site.get(site) or self._slots.add(site))
+        if (root := site.root) is not None and root is not self._last_root:
+            self._names.roots.add(root())
+            self._last_root = root
 
-    def _new_slot(self, site: Site) -> int:
-        """A module that is made anew in each step takes its dead forerunner's."""
-        if len(self._slots) >= _MOST_SITES:
-            self._slots.clear()
-            self._on_line.clear()
-        same_line = self._on_line.setdefault(site[:3], [])
-        dead = next((old for old in same_line if old.module and old.module() is None), None)
-        if dead is None:
-            slot = next(self._next_slot) % _MOST_SITES + 1
-        else:
-            same_line.remove(dead)
-            slot = self._slots.pop(dead)
-        same_line.append(site)
-        self._slots[site], self._sites[slot] = slot, site
-        if site.root is not None:
-            self._names.roots.add(site.root())
-        return slot
+    def record_write(self, op: str, tensor: Any) -> None:
+        """After a write to a view, autograd makes a CopySlices node."""
+        is_view = isinstance(tensor, torch.Tensor) and compat.base_of(tensor) is not None
+        if is_view and tensor.requires_grad and torch.is_grad_enabled():
+            self.record(op, compat.next_node_number() + 1)
 
     def locate(self, op: str) -> tuple[Site, str]:
         """Grad mode does not tell the phase under create_graph or checkpointing; the stack does."""
         site, node = stack.here(op, _MODULE_CALL), compat.running_node()
-        hand_written = None
-        for frame in stack.frames():
-            code = frame.f_code
-            if code.co_filename == _STARTS_BACKWARD:
-                break
-            if code.co_filename == _CHECKPOINT or code is stack.run_closure.__code__:
+        frame: FrameType | None = sys._getframe(1)
+        hand_written, closure = None, stack.run_closure.__code__
+        while (
+            frame is not None and (file := (code := frame.f_code).co_filename) != _STARTS_BACKWARD
+        ):
+            if file == _CHECKPOINT or code is closure:
                 return site, "forward"
-            if node is None and code.co_filename.startswith(_OPTIMIZING):
-                return site, "optimizer"
-            if (
-                hand_written is None
-                and stack.owner_of(code.co_filename) is not stack.Owner.FRAMEWORK
-            ):
-                hand_written = Line(code.co_filename, frame.f_lineno)
+            if node is None:
+                if file.startswith(_OPTIMIZING):
+                    return site, "optimizer"
+            elif hand_written is None and stack.owner_of(file) is not stack.Owner.FRAMEWORK:
+                hand_written = Line(file, frame.f_lineno)
+            frame = frame.f_back
         if node is None:
             return site, "forward"
         forward = self._forward_site(node) or site._replace(op=_op_of(node), module=None)
@@ -123,7 +140,7 @@ class Sites:
         """Numbers are per thread, and a node does not say which thread made it."""
         rings = [*filter(None, [self.local.ring]), *reversed(self._rings)]
         slots = (ring.get(compat.number_of_node(node)()) for ring in rings)
-        sites = [self._sites[slot] for slot in slots if slot is not None]
+        sites = [self._slots.sites[slot] for slot in slots if slot is not None]
         wanted = _op_of(node).replace("_", "").lower()
         matching = (site for site in sites if site.op.replace("_", "").lower() == wanted)
         return next(matching, sites[0] if sites else None)
