@@ -190,11 +190,13 @@ def _identity(frame: FrameType) -> Hashable:
 
 def _caller() -> FrameType | None:
     """The frame that asked for memory, unless it is torch's, whose kernels are all ops."""
-    for frame in stack.frames():
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
         is_ours = frame.f_globals.get("__package__") == __package__
         if not is_ours and frame.f_code.co_name not in _GO_BETWEENS:
             is_torchs = stack.owner_of(frame.f_code.co_filename) is stack.Owner.FRAMEWORK
             return None if is_torchs else frame
+        frame = frame.f_back
     return None
 
 

@@ -6,14 +6,17 @@ import contextlib
 import functools
 import re
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
 from ...base.errors import UnreadableError
-from ...tensors.measure import measure
+from ...devices.protocol import Stats, Tally
+from ...tensors import fast_path
+from ...tensors.measure import Measurement, measure
 from ...tensors.views import View
 from ...tracing import integers, opnames
 from ...tracing.operands import Kinds, Operand, Storage
@@ -52,6 +55,9 @@ _SHAPE_ONLY = {
     "new_full",
 }
 _BOUNDING = {"add", "clamp", "clamp_min"}
+_ROUTINE = {"add", "local_scalar_dense", "item"}  # Their roles can be seen to after they have run.
+_ZEROS_AND_ONES = {"zero", "zeros", "zeros_like", "ones", "ones_like", "bernoulli"}
+_KEEP_FINITE = {"aten::add_", "aten::sub_", "aten::mul_"}
 _ON_LISTS = re.compile(r"(_amp)?_foreach_|_fused_")
 _NOT_POINTWISE_ON_LISTS = {"norm", "max", "powsum", "mm"}
 # On a GPU, attention pads its logsumexp with Inf. CTC's table holds -Inf, and is not all written.
@@ -80,7 +86,9 @@ _REFUSED = {
 }
 
 
-class Operator(NamedTuple):
+@dataclass(frozen=True, slots=True)  # Slots are read faster than a named tuple's fields.
+class Operator:
+    func: Any
     name: str
     plain: bool
     """It makes new tensors from its inputs, and needs nothing done before it runs."""
@@ -107,9 +115,14 @@ class Operator(NamedTuple):
     has_workspaces: bool = False
     """Its results after the first are only for its backward pass."""
     clamps: bool = False
+    updates: bool = False
+    """It writes and returns its first argument, and only that needs care before it runs."""
+    keeps_finite: bool = False
+    """Given a number between -1 and 1, it cannot make a finite tensor bad."""
+    always_finite: bool = False
+    """It writes only zeros and ones."""
 
 
-@functools.cache
 def describe(func: Any) -> Operator:
     schema = compat.schema_of(func)
     namespace, _, name = schema.name.partition("::")
@@ -153,9 +166,22 @@ def describe(func: Any) -> Operator:
     is_shape_only = short in _SHAPE_ONLY or (short == "bernoulli" and "p" in names)
     if is_shape_only or (written and short in _IGNORES_FIRST):
         unread.append(0)
+    clamps = short in opnames.CLAMPS and not per_item
+    casts = opnames.canonical(name) == "cast" or short == "type_as"
+    refuses = _REFUSED.get(short) if namespace == "aten" else None
+    read = {a.name for n, a in enumerate(arguments) if n not in unread and "Tensor" in str(a.type)}
+    if refuses and read.isdisjoint(refuses.arguments):  # As in dropout, where p is a number.
+        refuses = None
+    is_routine = not refuses and (not role or (namespace == "aten" and short in _ROUTINE))
+    returns_first = [str(each.type) for each in (*arguments[:1], *schema.returns)] == ["Tensor"] * 2
+    is_in_place = namespace == "aten" and written == [0] and returns_first and name.endswith("_")
     return Operator(
+        func,
         name.lstrip("_"),
-        plain=not (written or role or short in _REFUSED),
+        plain=is_routine and not written,
+        updates=is_routine and is_in_place and not (clamps or casts),
+        always_finite=namespace == "aten" and short in _ZEROS_AND_ONES and not refuses,
+        keeps_finite=schema.name in _KEEP_FINITE,
         is_view=is_view or namespace in ("profiler", "prim"),
         written=tuple(written),
         unread=tuple(unread),
@@ -173,11 +199,11 @@ def describe(func: Any) -> Operator:
         or (per_item and short not in _NOT_POINTWISE_ON_LISTS),
         repeatable=namespace == "aten" and torch.Tag.nondeterministic_seeded not in func.tags,
         per_item=per_item,
-        clamps=short in opnames.CLAMPS and not per_item,
+        clamps=clamps,
         is_extension=namespace != "aten" and not role,
-        refuses=_REFUSED.get(short) if namespace == "aten" else None,
-        can_wrap=integers.can_wrap(name) and not written and not per_item,
-        casts=opnames.canonical(name) == "cast" or short == "type_as",
+        refuses=refuses,
+        can_wrap=integers.can_wrap(name) and not (written or per_item or role),
+        casts=casts,
         has_workspaces=namespace == "aten"
         and len(schema.returns) > 1
         and bool(_HAS_WORKSPACES.fullmatch(short)),
@@ -205,40 +231,50 @@ def operands(tensors: Sequence[Any], copies: Sequence[Any] = ()) -> list[Operand
         figures = iter(measure([values for _, _, values in filter(None, found)]))
     except UnreadableError:
         return [None] * len(tensors)
+    return [each and _operand(*each, next(figures)) for each in found]
 
-    def make(holder: Any, view: View, values: View) -> Operand:
-        kind = Operand if holder.is_cpu else maps.DeviceOperand
-        return kind(view, storage_of(holder), copy=values, measured=next(figures))
 
-    return [each and make(*each) for each in found]
+def _operand(holder: Any, view: View, values: View, measured: Measurement) -> Operand:
+    kind = Operand if holder.is_cpu else maps.DeviceOperand
+    return kind(view, storage_of(holder), copy=values, measured=measured)
 
 
 def _views(tensor: Any, copy: Any) -> tuple[Any, View, View] | None:
     """A sparse or wrapped tensor stands as the dense one that holds its values."""
     try:
-        holder = memory.holder(tensor)
-        view = memory.plain(holder) or memory.view(holder)
+        view: View | None = memory.plain(holder := tensor)
+        if view is None:
+            holder = memory.holder(tensor)
+            view = memory.plain(holder) or memory.view(holder)
         return holder, view, view if copy is None else memory.view(memory.holder(copy))
     except UnreadableError:
         return None
 
 
-def before_writing(operator: Operator, arguments: list[Any]) -> dict[int, Any]:
+def before_writing(tensors: Iterable[Any]) -> dict[int, Any]:
     """By ``id``, what an op is about to overwrite: a copy, or if that is costly, its figures."""
     saved, large = {}, []
-    for place in operator.saved:
-        for tensor in floats_in(arguments[place]):
-            if tensor.numel() > _LARGEST_SAVED:
-                large.append(tensor)
-            else:
-                saved[id(tensor)] = tensor.clone()
-    for tensor, earlier in zip(large, operands(large), strict=True) if large else ():
-        if earlier is None or earlier.kinds:
-            saved[id(tensor)] = tensor.clone()
+    for tensor in tensors:
+        if tensor.numel() > _LARGEST_SAVED:
+            large.append(tensor)
         else:
-            earlier.forget_values()
-            saved[id(tensor)] = earlier
+            saved[id(tensor)] = tensor.clone()
+    if large:
+        figures: Sequence[Stats | None]
+        figures = fast_path.stats(large) or [x.stats if x else None for x in operands(large)]
+        for tensor, stats in zip(large, figures, strict=True):
+            saved[id(tensor)] = stats if stats and stats.first_bad is None else tensor.clone()
     return saved
+
+
+def _overwritten(tensor: Any, stats: Stats) -> Operand | None:
+    """As it was when it had these figures, and was finite."""
+    if (found := _views(tensor, None)) is None:
+        return None
+    tally = Tally(stats.numel, 0, 0, 0, stats.num_zero, stats.min, stats.max, stats.mean)
+    earlier = _operand(*found, Measurement(stats, tally, None))
+    earlier.forget_values()
+    return earlier
 
 
 def has_wrapped(operator: Operator, arguments: Sequence[Any], result: Any) -> bool:
@@ -283,16 +319,9 @@ class ByStorage(dict[Hashable, tuple[T, Callable[[], Any]]]):
 class Call:
     """The arguments of one call, by their places in the schema."""
 
-    def __init__(
-        self, func: Any, operator: Operator, arguments: list[Any], before: dict[int, Any]
-    ) -> None:
-        """``before`` has, by ``id``, a copy or the Operand of each tensor that has been written."""
-        self._func, self._operator, self.arguments, self._before = (
-            func,
-            operator,
-            arguments,
-            before,
-        )
+    def __init__(self, operator: Operator, arguments: list[Any], before: dict[int, Any]) -> None:
+        """``before`` has, by ``id``, a copy or the Stats of each tensor that has been written."""
+        self._operator, self.arguments, self._before = operator, arguments, before
 
     @staticmethod
     def ordered(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
@@ -303,7 +332,7 @@ class Call:
         own = [
             a[number : number + 1] if isinstance(a, (list, tuple)) else a for a in self.arguments
         ]
-        return Call(self._func, self._operator, own, self._before)
+        return Call(self._operator, own, self._before)
 
     def outputs(self, result: Any, arguments: list[Any] | None = None) -> list[Any]:
         arguments = self.arguments if arguments is None else arguments
@@ -348,8 +377,10 @@ class Call:
             for within, item in items:
                 each = None
                 if isinstance(item, torch.Tensor):
-                    if not isinstance(each := self._before.get(id(item)), Operand):
-                        pending[len(found)] = item, each
+                    if isinstance(earlier := self._before.get(id(item)), Stats):
+                        each = _overwritten(item, earlier)
+                    else:
+                        pending[len(found)] = item, earlier
                 elif isinstance(item, (int, float, complex)) and place in self._operator.numbers:
                     each = Operand.of_number(item)
                 found.append((place, within, each))
@@ -377,13 +408,13 @@ class Call:
                 holder[key].masked_fill_(maps.as_tensor(mask, holder[key].device), 1)
             elif mask is not None and mask.any():
                 holder[key] = 1.0
-        schema = compat.schema_of(self._func).arguments
+        schema = compat.schema_of(self._operator.func).arguments
         given = [
             (a, value)
             for a, value in zip(schema, arguments, strict=True)
             if value is not None or not a.has_default_value()
         ]
-        result = self._func(**{a.name: value for a, value in given})
+        result = self._operator.func(**{a.name: value for a, value in given})
         return operands(self.outputs(result, arguments))
 
     def _copied(self, item: Any) -> Any:

@@ -1,21 +1,18 @@
-"""The torch tracer: a dispatch mode that sees every operator, below autograd."""
+"""The torch tracer: what is done about an operator that is not plainly healthy."""
 
 from __future__ import annotations
 
 import cmath
 import contextlib
-import functools
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from ...base import stack
 from ...base.patching import Shared, Undo
 from ...devices import dispatch, registry
-from ...tracing import opnames
 from ...tracing.context import Context
 from ...tracing.operands import Kinds, Operand, any_bad
 from ...tracing.ops import Kernel, Op
@@ -24,11 +21,10 @@ from ...tracing.tracer import Tracer, current, wrap
 from ...training.values import is_bad
 from . import calls, clues, compat, graphs, modes, triton_kernels, workers
 from .allocations import Allocations
-from .calls import Call, Operator, describe, floats_in
+from .calls import Call, Operator, floats_in
+from .dispatch_mode import TracingMode
 from .refusals import Refusals, is_integer
 from .sites import Sites, is_clipping
-
-_EXPAND = torch.ops.aten.expand.default
 
 
 class TorchTracer(Tracer):
@@ -43,7 +39,7 @@ class TorchTracer(Tracer):
         if first:
             _hooks(undo)
             workers.hooks(undo)
-        modes.push(undo, _Mode(self), first=first)
+        modes.push(undo, TracingMode(self), first=first)
         if first:  # Now, since torch's compiler has imported Triton if it is installed.
             triton_kernels.hooks(undo)
             if command := self.context.options.command:
@@ -64,18 +60,17 @@ class TorchTracer(Tracer):
             return Op(name, lambda: (stack.here(name), "forward"))
         return Op(name, lambda: self.sites.locate(name))
 
-    def run(self, func: Any, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    def run(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         """Runs an operator that needs more than a look at its results."""
-        role, refusals, refusal = operator.role, self.refusals, None
-        sent = (
-            self._before_collective(func, operator, args, kwargs) if role == "communication" else ()
-        )
+        func, role, refusals, refusal = operator.func, operator.role, self.refusals, None
+        sent = self._before_collective(operator, args, kwargs) if role == "communication" else ()
         try:
             arguments = Call.ordered(operator, args, kwargs)
             for place in operator.written if self.allocations.pending else ():
                 reads = place in operator.saved
                 self.allocations.before_writing(floats_in(arguments[place]), reads=reads)
-            call = Call(func, operator, arguments, calls.before_writing(operator, arguments))
+            saved = floats_in([arguments[place] for place in operator.saved])
+            call = Call(operator, arguments, calls.before_writing(saved))
             if role:
                 self._before(call, operator, arguments)
             if operator.refuses or refusals.suspects or role == "assertion":
@@ -92,8 +87,8 @@ class TorchTracer(Tracer):
             self.crashed(call, operator, error)
             raise
         try:
-            if 0 in operator.written and _is_tracked_view(args[0]):  # A CopySlices node is next.
-                self.sites.record(operator.name, compat.next_node_number() + 1)
+            if 0 in operator.written:
+                self.sites.record_write(operator.name, args[0])
             if refusals.suspects or (operator.casts and is_integer(result)):
                 refusals.follow(call, operator, result)
             if operator.clamps and self.may_be_bad(arguments):
@@ -105,17 +100,12 @@ class TorchTracer(Tracer):
                     self.allocations.add(op, tensor)
             elif role == "escape":
                 if isinstance(result, (float, complex)) and not cmath.isfinite(result):
-                    self.recorder.escaped(op := self._op(call, operator), op.inputs[0])
+                    self.escaped(call, operator)
             elif role == "communication":
                 storages = map(calls.storage_of, floats_in(args))
                 self.recorder.receiving(self.looking(operator.name), storages, sent)
-            elif operator.written == (0,) and result is args[0] and watch is None:
-                if self.context.wants_every_op or is_bad(result):
-                    self.look(call, operator, result)
-                elif self.recorder.has_marks():
-                    self.note_finite(floats_in(result))
             elif watch is None or watch.may_have_overflowed() or self.may_be_bad(arguments):
-                self.look(call, operator, result)
+                self.check(call, operator, result)
         except Exception as error:
             self.failed(operator.name, error, floats_in(result))
         return result
@@ -124,45 +114,54 @@ class TorchTracer(Tracer):
         """Runs a higher-order operator, such as cond, whose inside is hidden."""
         result = func(*args, **kwargs)
         if self.context.is_on:
-            operator = Operator(name, plain=True, is_view=False, role="opaque")
+            operator = Operator(func, name, plain=True, is_view=False, role="opaque")
             try:
                 if (number := compat.next_node_number()) > self.sites.local.seen:
                     self.sites.record(name, number)
                 inputs = list(floats_in([args, [*kwargs.values()]]))
-                self.look(Call(func, operator, inputs, {}), operator, result)
+                self.check(Call(operator, inputs, {}), operator, result)
             except Exception as error:
                 self.failed(name, error, floats_in(result))
         return result
 
-    def _before_collective(self, func: Any, operator: Operator, args: Any, kwargs: Any) -> Origins:
+    def _before_collective(self, operator: Operator, args: Any, kwargs: Any) -> Origins:
         """What is sent is noted first, since a replay may go no further."""
         sent: Origins = ()
         try:
             if self.may_be_bad(arguments := Call.ordered(operator, args, kwargs)):
                 self.allocations.before_writing(floats_in(arguments), reads=True)
-                sent = self.recorder.sending(
-                    self._op(Call(func, operator, arguments, {}), operator)
-                )
+                sent = self.recorder.sending(self._op(Call(operator, arguments, {}), operator))
         except Exception as error:
             self.failed(operator.name, error, ())
         self.recorder.before_collective(operator.name)
         return sent
 
     def _before(self, call: Call, operator: Operator, arguments: list[Any]) -> None:
-        recorder, role, first = self.recorder, operator.role, arguments[0]
+        role, first = operator.role, arguments[0]
         if role == "bounding" and type(arguments[1]) is float:
-            if any(tensor.dtype == torch.float16 for tensor in floats_in(first)):
-                recorder.saw_number(arguments[1])
+            self.bounding(first, arguments[1])
         elif role == "decider" and is_bad(first):
             kinds = Kinds.ALL if operator.name == "multinomial" else Kinds.NAN
-            recorder.deciding(self._op(call, operator), kinds)
+            self.recorder.deciding(self._op(call, operator), kinds)
 
-    def look(self, call: Call, operator: Operator, result: Any) -> None:
+    def escaped(self, call: Call, operator: Operator) -> None:
+        self.recorder.escaped(op := self._op(call, operator), op.inputs[0])
+
+    def bounding(self, tensors: Any, number: float) -> None:
+        for tensor in tensors if isinstance(tensors, (list, tuple)) else [tensors]:
+            if isinstance(tensor, torch.Tensor) and tensor.dtype is torch.float16:
+                self.recorder.saw_number(number)
+
+    def check(self, call: Call, operator: Operator, result: Any) -> None:
         """All of an op's outputs are checked in one call, and if need be measured in another."""
         tensors = call.outputs(result) + call.workspaces(result)
-        if not self.context.wants_every_op and not any_bad(tensors):
+        if self.context.wants_every_op or any_bad(tensors):
+            self.look(call, operator, result)
+        else:
             self.note_finite(tensors)
-            return
+
+    def look(self, call: Call, operator: Operator, result: Any) -> None:
+        tensors = call.outputs(result) + call.workspaces(result)
         measured = dict(zip(map(id, tensors), calls.operands(tensors), strict=True))
         if operator.per_item:
             for number in range(len(call.first())):
@@ -209,10 +208,11 @@ class TorchTracer(Tracer):
                 self._judge(tensor, each, op, operator, call)
 
     def _judge(self, tensor: Any, output: Operand, op: Op, operator: Operator, call: Call) -> None:
-        is_norm = op.phase == "optimizer" and not operator.written and output.kinds == Kinds.POS_INF
+        """The phase is asked for last, since it takes a walk up the stack."""
+        is_norm = not operator.written and output.kinds == Kinds.POS_INF and op.phase == "optimizer"
         if is_norm and is_clipping():
             self.recorder.clipping_by(op, output)
-        elif call.writes(tensor) and op.phase == "forward":
+        elif operator.written and call.writes(tensor) and op.phase == "forward":
             is_statistic = operator.role == "statistics"
             if is_statistic or output.kinds & Kinds.NAN:
                 name = self._buffer_name(tensor, op)
@@ -300,71 +300,6 @@ class TorchTracer(Tracer):
         ):
             return None
         return dispatch.Watch(str(first.device))
-
-
-class _Mode(compat.Mode):
-    supports_higher_order_operators = True  # They arrive only once the trace has ended.
-
-    def __init__(self, tracer: TorchTracer) -> None:
-        super().__init__()
-        self.tracer, self._context, self._sites = tracer, tracer.context, tracer.sites
-        self._suspects = tracer.refusals.suspects
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, tracer = kwargs or {}, self.tracer
-        if func is _EXPAND and not isinstance(args[0], torch.Tensor):
-            # In arithmetic on a ZeroTensor, torch gives a mode a number that it then refuses.
-            args = torch.as_tensor(np.asarray(args[0]), device="cpu"), *args[1:]
-        if not self._context.is_on:
-            return func(*args, **kwargs)
-        try:
-            if types and any(map(_unwraps_itself, types)):
-                return NotImplemented  # We are called again, with the tensors inside.
-            operator = describe(func)
-            if (number := compat.next_node_number()) > self._sites.local.seen:
-                self._sites.record(operator.name, number)
-        except Exception as error:
-            name = opnames.plain(str(func))
-            return tracer.run_untraced(name, error, lambda: func(*args, **kwargs), floats_in)
-        if operator.is_view:
-            return func(*args, **kwargs)
-        if not operator.plain or tracer.any_flags or self._suspects:
-            return tracer.run(func, operator, args, kwargs)
-        try:
-            result = func(*args, **kwargs)
-        except Exception as error:
-            with contextlib.suppress(Exception):
-                call = Call(func, operator, Call.ordered(operator, args, kwargs), {})
-                tracer.crashed(call, operator, error)
-            raise
-        try:
-            is_one = type(result) is torch.Tensor
-            if operator.can_wrap and is_one and result.dtype in calls.NARROW_INTEGERS:
-                tracer.check_integers(operator, [*args, *kwargs.values()], result)
-            went_bad = is_bad(result) if is_one else any_bad(floats_in(result))
-            if went_bad or self._context.wants_every_op:
-                call = Call(func, operator, Call.ordered(operator, args, kwargs), {})
-                tracer.look(call, operator, result)
-            if operator.clamps and tracer.may_be_bad(args):
-                call = Call(func, operator, Call.ordered(operator, args, kwargs), {})
-                tracer.clamped(call, operator, result)
-            if operator.casts and is_one and is_integer(result):
-                call = Call(func, operator, Call.ordered(operator, args, kwargs), {})
-                tracer.refusals.follow(call, operator, result)
-        except Exception as error:
-            tracer.failed(operator.name, error, floats_in(result))
-        return result
-
-
-@functools.cache
-def _unwraps_itself(cls: type) -> bool:
-    sharded = sys.modules.get("torch.distributed.tensor")
-    return sharded is not None and issubclass(cls, sharded.DTensor)
-
-
-def _is_tracked_view(tensor: Any) -> bool:
-    is_view = isinstance(tensor, torch.Tensor) and compat.base_of(tensor) is not None
-    return bool(is_view and tensor.requires_grad and torch.is_grad_enabled())
 
 
 @Shared

@@ -295,10 +295,10 @@ def test_meta_tensors_and_loader_workers_do_not_disturb_it():
 
 
 def test_with_an_overflow_flag_tensors_are_looked_at_only_when_it_is_set(monkeypatch):
-    looks, look = [], torch_tracer.TorchTracer.look
+    looks, look = [], torch_tracer.TorchTracer.check
     monkeypatch.setattr(
         torch_tracer.TorchTracer,
-        "look",
+        "check",
         lambda self, call, op, result: (looks.append(op.name), look(self, call, op, result)),
     )
     x = torch.full((3,), 1e30)
