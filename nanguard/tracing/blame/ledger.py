@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import weakref
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -68,8 +68,20 @@ class Mark(NamedTuple):
     """``None`` means every element of those kinds."""
 
 
+class Deferred:
+    """Marks that are made when they are first read. Those of fresh memory seldom are."""
+
+    def __init__(self, make: Callable[[], list[Mark]]) -> None:
+        self._make = make
+        self._marks: list[Mark] = []
+
+    def __iter__(self) -> Iterator[Mark]:
+        self._marks = self._marks or self._make()
+        return iter(self._marks)
+
+
 class _Entry(NamedTuple):
-    marks: list[Mark]
+    marks: Iterable[Mark]
     labels: Map | None
     """For each element of the allocation. Kept only if kinds cannot tell the trails apart."""
     watcher: object
@@ -131,7 +143,9 @@ class Ledger:
                 own[...] = own | (label if mark.where is None else mark.where * label)
         self.put(storage.key, storage.anchor, kept, None if own is None else labels)
 
-    def put(self, key: Hashable, anchor: Any, marks: list[Mark], labels: Map | None = None) -> None:
+    def put(
+        self, key: Hashable, anchor: Any, marks: Iterable[Mark], labels: Map | None = None
+    ) -> None:
         entries = self.entries
         entries.pop(key, None)
         if anchor is None and len(entries) >= _MOST_UNANCHORED:

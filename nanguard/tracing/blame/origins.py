@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from ...report.finding import Finding, short_path
 from ...tensors import frameworks
 from ..causes import Cause
@@ -19,7 +21,8 @@ def describe(
     phase: str | None,
     *,
     brief: bool,
-) -> Finding:
+) -> Callable[[], Finding]:
+    """Notes what can be known only now. What it gives does the rest, and holds no tensor."""
     site = op.site
     arose = "came in" if site.op == "input" else f"arose in {op.title()}"
     if device := op.find_device():
@@ -29,7 +32,9 @@ def describe(
     shown = [] if brief or op.enters else op.inputs
     if (index := context.loading.index) is not None:
         cause = cause._replace(text=f"{cause.text}. This was for index {index} of the data set")
-    return Finding(
+    inputs = tuple([each.stats for each in shown if not each.is_number])
+    stats = output.stats if output else None
+    return lambda: Finding(
         op=event.op,
         phase=event.phase,
         module=event.module,
@@ -41,8 +46,8 @@ def describe(
         step=event.step,
         rank=frameworks.rank(),
         kind=kinds.word(),
-        inputs=tuple(each.stats for each in shown if not each.is_number),
-        output=output.stats if output else None,
+        inputs=inputs,
+        output=stats,
         chain=(event,),
         values=cause.values,
         source=line.text() if line else "",

@@ -27,7 +27,7 @@ from ..context import Context
 from ..operands import Kinds, Map, Operand, Storage
 from ..ops import Kernel, Op
 from . import entries, masks, origins, probing
-from .ledger import Ledger, Mark, Trail, kinds_in, kinds_of
+from .ledger import Deferred, Ledger, Mark, Trail, kinds_in, kinds_of
 from .patterns import Patterns
 from .probing import Shares
 
@@ -160,13 +160,14 @@ class Blame:
     ) -> None:
         """For memory whose content is not known yet, should it turn out to be bad."""
         if sized := [each for each in storages if each.size]:
-            trail = self.trail(op, None, Kinds.NAN, cause, phase="input")
-            marks = [*known, Mark(trail, Kinds.ALL & ~kinds_of(known) if known else Kinds.ALL)]
+            trail = self._trail_later(op, None, Kinds.NAN, cause, "input")
+            rest = Kinds.ALL & ~kinds_of(known) if known else Kinds.ALL
+            marks = Deferred(lambda: [*known, Mark(trail(), rest)])
             for storage in sized:
                 self.ledger.put(storage.key, storage.anchor, marks)
 
     def has_known_origin(self, storage: Storage) -> bool:
-        marks = entry.marks if (entry := self.ledger.entries.get(storage.key)) else []
+        marks = entry.marks if (entry := self.ledger.entries.get(storage.key)) else ()
         return any(mark.trail.origin.code not in causes.FORESEEN for mark in marks)
 
     def needs_clues(self, operand: Operand) -> bool:
@@ -175,7 +176,7 @@ class Blame:
         return entry is None or any(entries.may_be_revised(m.trail, operand) for m in entry.marks)
 
     def is_uninitialised(self, storage: Storage) -> bool:
-        marks = entry.marks if (entry := self.ledger.entries.get(storage.key)) else []
+        marks = entry.marks if (entry := self.ledger.entries.get(storage.key)) else ()
         return {mark.trail.origin.code for mark in marks} == {causes.UNINITIALISED.code}
 
     def inherit(
@@ -217,11 +218,23 @@ class Blame:
         intended: bool = False,
         tolerated: bool = False,
     ) -> Trail:
+        trail = self._trail_later(op, output, kinds, cause, phase, intended, tolerated)
+        return self.screen(trail(), op, None)
+
+    def _trail_later(
+        self,
+        op: Op,
+        output: Operand | None,
+        kinds: Kinds,
+        cause: causes.Cause,
+        phase: str | None,
+        intended: bool = False,
+        tolerated: bool = False,
+    ) -> Callable[[], Trail]:
         origin = origins.describe(self._context, op, output, kinds, cause, phase, brief=intended)
         is_silent = self._context.is_skipped(op, output, phase)
         serial, device = next(self._serials), op.find_device()
-        trail = Trail(origin, serial, intended, tolerated, is_silent, device=device)
-        return self.screen(trail, op, None)
+        return lambda: Trail(origin(), serial, intended, tolerated, is_silent, device=device)
 
     def made(self, op: Op, output: Operand, kinds: Kinds, where: Map | None = None) -> Trail:
         """The op is the origin. Its finding speaks of one element, of the kind in its heading."""
