@@ -68,22 +68,6 @@ class Interception:
             self._attributes["__signature__"] = inspect.signature(function)
         self._earlier = {k: v for k, v in vars(function).items() if k in self._attributes}
 
-    def _put_in(self) -> None:
-        if self._function.__code__ is self._code:
-            vars(self._function).update(self._attributes)
-            self._function.__code__ = self._stand_in
-
-    def _take_out(self) -> None:
-        if self._function.__code__ is self._stand_in:
-            self._function.__code__ = self._code
-        held = vars(self._function)
-        for name, value in self._attributes.items():
-            if held.get(name) is value:
-                if name in self._earlier:
-                    held[name] = self._earlier[name]
-                else:
-                    del held[name]
-
 
 def around(function: Callable[..., Any], watch: Watch, module: str) -> Callable[..., Any]:
     """For a callable that has no code to replace. Its frame counts as one of ``module``."""
@@ -91,13 +75,25 @@ def around(function: Callable[..., Any], watch: Watch, module: str) -> Callable[
 
 
 def put_in(undo: patching.Undo, interceptions: Sequence[Interception]) -> None:
-    def take_out() -> None:
-        for each in interceptions:
-            each._take_out()
-
-    undo.add(take_out)
+    """Hundreds go in and out with each trace, so there is no call for each."""
+    undo.add(_take_out, interceptions)
     for each in interceptions:
-        each._put_in()
+        if (function := each._function).__code__ is each._code:
+            function.__dict__.update(each._attributes)
+            function.__code__ = each._stand_in
+
+
+def _take_out(interceptions: Sequence[Interception]) -> None:
+    for each in interceptions:
+        if (function := each._function).__code__ is each._stand_in:
+            function.__code__ = each._code
+        held, earlier = function.__dict__, each._earlier
+        for name, value in each._attributes.items():
+            if held.get(name) is value:
+                if name in earlier:
+                    held[name] = earlier[name]
+                else:
+                    del held[name]
 
 
 def _code(function: Any, watch: Watch, cells: int, hands_over: bool) -> CodeType:

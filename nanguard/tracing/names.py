@@ -69,9 +69,14 @@ class Names:
     def of_layers(self, parameters: Sequence[Any]) -> list[str]:
         """For each parameter, the module that holds it."""
         names: dict[int, str] = {}
-        for root in (*self._roots_at(Site("")), *self.roots):
-            for name, tensor in _named_tensors(root):
-                names.setdefault(id(tensor), name.rpartition(".")[0] or name)
+        unnamed = set(map(id, parameters))
+        for root in {id(each): each for each in (*self._roots_at(Site("")), *self.roots)}.values():
+            for name, tensor in _named_tensors(root) if unnamed else ():
+                if id(tensor) in unnamed:
+                    names[id(tensor)] = name.rpartition(".")[0] or name
+                    unnamed.remove(id(tensor))
+                    if not unnamed:
+                        break
         return [names.get(id(each), f"parameter {n}") for n, each in enumerate(parameters)]
 
     def of_argument(self, stats: Stats) -> str | None:

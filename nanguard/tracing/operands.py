@@ -37,8 +37,18 @@ class Kinds(enum.IntFlag):
     INF = POS_INF | NEG_INF
     ALL = NAN | INF
 
+    # Flag's own take four calls each, and a mask goes through many of them in every healthy step.
+    def __and__(self, other: int) -> Kinds:
+        return _KINDS[int(self) & int(other)] if type(other) is Kinds else super().__and__(other)
+
+    def __or__(self, other: int) -> Kinds:
+        return _KINDS[int(self) | int(other)] if type(other) is Kinds else super().__or__(other)
+
     def word(self) -> str:
         return "NaN" if self & Kinds.NAN else "-Inf" if self is Kinds.NEG_INF else "Inf"
+
+
+_KINDS = tuple(map(Kinds, range(8)))
 
 
 class Storage(NamedTuple):
@@ -69,7 +79,7 @@ class Operand:
         self._values: View | None = view if copy is None else copy
         self.stats, tally, _ = measured or measure([self._values])[0]
         self.tally = tally
-        self.kinds = Kinds(bool(tally.nan) | bool(tally.pos_inf) << 1 | bool(tally.neg_inf) << 2)
+        self.kinds = _KINDS[bool(tally.nan) | bool(tally.pos_inf) << 1 | bool(tally.neg_inf) << 2]
         self.count = tally.numel - tally.finite
         self.is_number = self.is_optimizer_state = False
         # The rest are clues to what it is, for bad values that no traced op has made.

@@ -116,6 +116,8 @@ class Options:
 
     def skips(self, op: str, phase: str, tensor: str) -> bool:
         """Whether the user asked not to hear of this output of this op."""
+        if not (self.only_ops or self.skip_ops or self.skip_phases or self.skip_tensors):
+            return False
         names = {opnames.plain(op), opnames.canonical(op)}
         if phase == "backward":  # Paddle's name for it.
             names |= {f"{name}_grad" for name in names}
