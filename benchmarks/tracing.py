@@ -1,5 +1,6 @@
-"""A training step under ``trace``, against the plain step and torch's ``detect_anomaly``.
+"""A training step under ``trace``, against the plain step, anomaly mode and an empty mode.
 
+An empty dispatch mode is what torch itself charges for showing every op to Python.
 Then two programs with many nested loops in JAX, against their plain runs.
 """
 
@@ -10,17 +11,27 @@ import subprocess
 import sys
 import warnings
 from pathlib import Path
+from typing import Any
 
 import torch
 from harness import print_table, take_turns, verdict
+from torch.utils._python_dispatch import TorchDispatchMode
 from training import MID_SIZED, TINY, Run, Size
 
 import nanguard as ng
 
 
+class _EmptyMode(TorchDispatchMode):  # type: ignore[misc]
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **(kwargs or {}))
+
+
 def run() -> None:
-    rows = [_row(TINY, None), _row(MID_SIZED, 1.25)]
-    headers = "model", "plain, ms", "trace / plain", "detect_anomaly / plain", "target", ""
+    rows = [_row(TINY, None, 1.4), _row(MID_SIZED, 1.25, 1.08)]
+    headers = (
+        *("model", "plain, ms", "trace / plain", "detect_anomaly / plain", "target", ""),
+        *("trace / empty mode", "target", ""),
+    )
     print_table("A GPT-2 training step under trace", headers, rows)
     run_solvers()
 
@@ -42,7 +53,7 @@ def _solver_row(name: str) -> tuple[str, ...]:
     return name, f"{plain:.2f}", f"{traced / plain:.2f}", "≤ 5", verdict(traced <= 5 * plain)
 
 
-def _row(size: Size, most: float | None) -> tuple[str, ...]:
+def _row(size: Size, most: float | None, most_over_empty: float) -> tuple[str, ...]:
     training = Run(size)
 
     # Entering and leaving are timed too, once for every step.
@@ -54,9 +65,22 @@ def _row(size: Size, most: float | None) -> tuple[str, ...]:
         with warnings.catch_warnings(action="ignore"), torch.autograd.detect_anomaly():
             training.step()
 
-    contenders = {"plain": training.step, "trace": traced, "anomaly": with_anomaly_mode}
+    def with_empty_mode() -> None:
+        with _EmptyMode():
+            training.step()
+
+    contenders = {
+        "plain": training.step,
+        "empty": with_empty_mode,
+        "trace": traced,
+        "anomaly": with_anomaly_mode,
+    }
     seconds = take_turns(contenders, rounds=15, budget=40)
     ours, theirs = (seconds[name] / seconds["plain"] for name in ("trace", "anomaly"))
     target = "below detect_anomaly" + (f", and ≤ {most}" if most else "")
     met = verdict(ours < theirs and ours <= (most or ours))
-    return str(size), f"{1e3 * seconds['plain']:.1f}", f"{ours:.2f}", f"{theirs:.2f}", target, met
+    over_empty = seconds["trace"] / seconds["empty"]
+    return (
+        *(str(size), f"{1e3 * seconds['plain']:.1f}", f"{ours:.2f}", f"{theirs:.2f}", target, met),
+        *(f"{over_empty:.2f}", f"≤ {most_over_empty}", verdict(over_empty <= most_over_empty)),
+    )
