@@ -51,5 +51,7 @@ def _figures(
     floats = [stats for stats in read if is_float(stats) and stats.numel]
     # A save that died after the random state and the arguments is nothing to resume from.
     verdict = "nonfinite" if failed else "unread" if missed else "clean" if floats else "empty"
-    size = max((largest(stats) for stats in floats if stats.max is not None), default=None)
+    # Single numbers, such as Adam's count of steps or a loss scale, would hide growing weights.
+    sized = [stats for stats in floats if stats.numel > 1] or floats
+    size = max((largest(stats) for stats in sized if stats.max is not None), default=None)
     return verdict, len(names) - len(missed), len(failed), size, next(iter(failed + missed), None)

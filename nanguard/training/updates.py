@@ -81,8 +81,10 @@ class Recent(Sequence[Update]):
         self._count += 1
 
     def _widen(self, width: int) -> None:
-        rows = (self._rows[n * self._width : (n + 1) * self._width] for n in range(self._most))
-        self._rows, self._width = bytearray().join(x.ljust(width, b"\0") for x in rows), width
+        rows, old = bytearray(width * self._most), self._width
+        for place in range(len(self)):
+            rows[place * width : place * width + old] = self._rows[place * old : (place + 1) * old]
+        self._rows, self._width = rows, width
 
     def copy(self) -> Recent:
         other = copy.copy(self)

@@ -351,3 +351,10 @@ def test_a_loss_of_nan_in_a_name_does_not_hide_its_number(tmp_path, capsys):
     for name in "weights.02-0.51.npz", "weights.03-nan.npz":
         np.savez(tmp_path / name, w=values(4))
     assert [each["step"] for each in scanned(capsys, ".")["checkpoints"]] == [2, 3]
+
+
+def test_the_largest_value_is_not_a_count_of_steps(capsys):
+    for step in 100, 200:
+        tensors = {"w": np.float32([0.5, -step / 100]), "state.0.step": np.array(step, "f")}
+        safetensors.numpy.save_file(tensors, f"step_{step}.safetensors")
+    assert [each["largest"] for each in scanned(capsys, ".")["checkpoints"]] == [1, 2]

@@ -167,6 +167,12 @@ def test_a_fault_in_paddle_gets_the_code_of_its_kind():
         assert (finding.code, words in finding.cause) == (code, True), finding
 
 
+def test_a_sum_of_torchs_integers_that_wraps_around():
+    x = torch.tensor([20_000], dtype=torch.int16)
+    assert ng.explain(lambda: (x + x).float().sqrt()).code == "integer-overflow"
+    assert ng.explain(lambda: x.add(x // 2, alpha=-3).float().sqrt()).code == "outside-domain"
+
+
 @pytest.mark.parametrize("name", ["torch", "jax.numpy", "paddle"])
 def test_integers_that_are_truly_negative_are_not_said_to_have_wrapped(name):
     library = pytest.importorskip(name)

@@ -202,7 +202,7 @@ def describe(func: Any) -> Operator:
         clamps=clamps,
         is_extension=namespace != "aten" and not role,
         refuses=refuses,
-        can_wrap=integers.can_wrap(name) and not (written or per_item or role),
+        can_wrap=integers.can_wrap(name) and is_routine and not (written or per_item),
         casts=casts,
         has_workspaces=namespace == "aten"
         and len(schema.returns) > 1
