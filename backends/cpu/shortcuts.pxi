@@ -39,6 +39,7 @@ cdef enum:
     DLPACK_CPU = 1
     DEEPEST = 8
     MOST_CLASSES = 1024
+    MOST_BYTES_NOT_HELD = 1 << 15
 
 
 cdef enum Purpose:
@@ -93,6 +94,10 @@ cdef class NativeReader:
             self.is_negated, self.written = own.is_negated, own.written
             self.is_tracked, self.base = Property(own.is_tracked), Property(own.base)
 
+    cdef bint has_small_storage(self, const ng_job *job) noexcept:
+        cdef int64_t room
+        return not self.capacity(<char *>job.owner + self.handle, &room) and room <= MOST_BYTES_NOT_HELD
+
     cdef bint is_backed(self, const ng_job *job) noexcept:
         """Whether the job's tensor is still where it was, with storage for all of its elements."""
         cdef char *handle = <char *>job.owner + self.handle
@@ -118,15 +123,20 @@ cdef class Gathering(Jobs):
     cdef int secure(self) except -1:
         """Whether those tensors have memory, which it then keeps from being freed under us.
 
-        Python code could free it, by assigning a tensor's data. To hold a storage costs more than
-        to read 1 KiB, so for brief work we keep the GIL instead, and run no such code until done.
+        Python code could free it, by assigning a tensor's data. To hold a small storage costs more
+        than to read it, so for brief work we keep the GIL instead, and run no such code until done.
+        That does not stop another thread's ``set_``, which torch's own operators do not survive.
         """
         cdef ng_job *job
-        self.keeps_gil = self.bytes <= MOST_BYTES_WITH_GIL
-        if not self.keeps_gil:
+        cdef bint is_brief = self.bytes <= MOST_BYTES_WITH_GIL
+        for job in self.jobs[:self.count]:
+            if not job.owner:
+                continue
+            if is_brief and self.lender.has_small_storage(job):
+                self.keeps_gil = True
+                continue
             try:
-                for tensor in self.tensors:
-                    self.hold(call(self.lender.storage, <PyObject *>tensor, NULL))
+                self.hold(call(self.lender.storage, <PyObject *>job.owner, NULL))
             except Exception:
                 return False
         for job in self.jobs[:self.count]:

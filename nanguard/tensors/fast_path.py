@@ -41,15 +41,19 @@ def _reader_for(cls: type) -> Reader | None:
 class _Undecided:
     """Loads the backend at the first call. One that has no shortcuts is asked again each time."""
 
+    @never_compiled
     def all_finite(self, x: Any, /) -> bool | None:
         return None if (own := _load()) is None else own.all_finite(x)
 
+    @never_compiled
     def stats(self, tensors: list[Any], /) -> list[Stats] | None:
         return None if (own := _load()) is None else own.stats(tensors)
 
+    @never_compiled
     def peaks(self, tensors: list[Any], /) -> list[float] | None:
         return None if (own := _load()) is None else own.peaks(tensors)
 
+    @never_compiled
     def unscale_(self, x: Any, scale: Any, /) -> bool | None:
         return None if (own := _load()) is None else own.unscale_(x, scale)
 
@@ -66,7 +70,6 @@ def _use(own: Shortcuts) -> None:
     all_finite, stats, peaks, unscale_ = own.all_finite, own.stats, own.peaks, own.unscale_
 
 
-@never_compiled
 def _load() -> Shortcuts | None:
     backend = registry.require("cpu")
     own = backend.shortcuts(_reader_for) if isinstance(backend, HostBackend) else None

@@ -8,6 +8,7 @@ import torch
 import nanguard as ng
 from nanguard.frameworks.torch import native
 from nanguard.tensors import fast_path as shortcuts
+from support import run_python
 
 both_ways = pytest.mark.parametrize("size", [8, 1 << 20], ids=["with the GIL", "without"])
 
@@ -51,6 +52,25 @@ def test_another_thread_may_replace_the_data_at_any_time(size):
         thread.join()
     assert (True, False) in answers
     assert all(finite is not False and not found for finite, found in answers)
+
+
+def test_a_large_storage_is_held_against_another_threads_set():
+    """With this setting glibc unmaps what is freed, so that to read it would crash."""
+    code = """
+        import threading, torch, nanguard as ng
+        tensor, done = torch.ones(200_000), threading.Event()
+
+        def replace():
+            for _ in range(1500):
+                tensor.set_(torch.ones(200_000))
+            done.set()
+
+        assert ng.all_finite(tensor)
+        threading.Thread(target=replace).start()
+        while not done.is_set():
+            assert ng.all_finite(tensor)
+    """
+    run_python(code, MALLOC_MMAP_THRESHOLD_="131072")
 
 
 @both_ways

@@ -91,13 +91,25 @@ static bool is_scattered(const ng_job *job) {
            !job->swap_source && !job->swap_target && job->run_axes[job->run_ndim - 1].target != format->size;
 }
 
-/* Rows of whole vectors, such as those of a slice of columns, serve as the loops' four streams. */
+/* Short rows, such as those of a slice of columns, serve as the loops' four streams. */
 static bool has_short_rows(const ng_job *job) {
     const ng_axis *row = job->run_axes + job->run_ndim - 1;
     return job->to == job->from && job->from->type < NG_VECTOR_TYPES && !job->swap_source && !job->swap_target &&
            job->run_ndim > 1 && row->source == ng_element_size(job->from) && row->target == row->source &&
-           row[-1].target == row[-1].source && row->extent * row->source % NG_WIDEST == 0 &&
+           row[-1].target == row[-1].source && row->extent * row->source >= NG_WIDEST &&
            !ng_source_is_direct(job);
+}
+
+static bool scale_four_rows(ng_scale_loop *loop, const char *source, char *target, int64_t stride, int64_t bytes,
+                            double factor) {
+    const int64_t rest = bytes % NG_WIDEST, whole = bytes - rest;
+    bool found = loop(source, target, stride, whole, factor);
+    if (!rest) return found;
+    char ends[NG_ROUND] = {0};
+    for (int i = 0; i < NG_STREAMS; i++) memcpy(ends + i * NG_WIDEST, source + i * stride + whole, rest);
+    found |= loop(ends, ends, NG_WIDEST, NG_WIDEST, factor);
+    for (int i = 0; i < NG_STREAMS; i++) memcpy(target + i * stride + whole, ends + i * NG_WIDEST, rest);
+    return found;
 }
 
 static bool scale_short_rows(const ng_task *task) {
@@ -113,7 +125,8 @@ static bool scale_short_rows(const ng_task *task) {
         int64_t rows = ng_rows_left(&cursor, left) / NG_STREAMS * NG_STREAMS;
         count = rows ? rows * width : ng_min(left, ng_row_left(&cursor));
         for (int64_t at = 0; at < rows * stride; at += NG_STREAMS * stride)
-            found |= loop(source + at, target + at, stride, width * cursor.inner->source, job->factor);
+            found |= scale_four_rows(loop, source + at, target + at, stride, width * cursor.inner->source,
+                                     job->factor);
         if (rows) {
             ng_advance_rows(&cursor, rows);
         } else {

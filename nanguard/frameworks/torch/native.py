@@ -24,9 +24,9 @@ def exchange_capsule() -> Any:
 
 
 def exchange() -> Exchange | None:
-    if (capsule := exchange_capsule()) is None or isinstance(compat.base_of, Missing):
+    if (capsule := exchange_capsule()) is None or _lacks_private_names():
         return None
-    if not inspect.isbuiltin(compat.increment_version) or (extents := _extents()) is None:
+    if (extents := _extents()) is None:
         return None
     # torch gives its placeholders, such as int4, the codes of int8 and uint8.
     types = {key: fmt for key, fmt in dlpack.TYPES.items() if fmt.name not in ("int8", "uint8")}
@@ -40,6 +40,11 @@ def exchange() -> Exchange | None:
         base=getattr(torch.Tensor, compat.BASE),
         written=compat.increment_version,
     )
+
+
+def _lacks_private_names() -> bool:
+    is_missing = any(isinstance(each, Missing) for each in (compat.base_of, compat.without_modes))
+    return is_missing or not inspect.isbuiltin(compat.increment_version)
 
 
 def _extents() -> Extents | None:
@@ -56,7 +61,8 @@ def _extents() -> Extents | None:
 
 def _place_of_handle() -> int | None:
     """An ``at::Tensor`` is one pointer. torch does not promise where a Python tensor keeps it."""
-    sample = torch.empty(0, device="cpu")
+    with compat.without_modes():  # Or make_fx, for one, would record it.
+        sample = torch.empty(0, device="cpu")
     word, wanted = ctypes.sizeof(ctypes.c_void_p), compat.implementation_of(sample)
     places = range(object.__basicsize__, type(sample).__basicsize__, word)
     found = [at for at in places if ctypes.c_size_t.from_address(id(sample) + at).value == wanted]
