@@ -30,7 +30,8 @@ def bundled(file: WeightFile, source: Source) -> list[Found]:
     try:
         found.extend(_within_limits(_found(source, 0, Spool(size), file.path), size))
     except UnreadableError as error:
-        return [*found, ("", error.reason)]
+        # ``quantized.doubts`` can be about a tensor only if it has an object of its own.
+        return [*unbundled(found), ("", error.reason)]
     found = quantized.as_meant(found)
     names = (each.names if isinstance(each, Bundle) else each[:1] for each in found)
     missing = sorted(file.expected.difference(*names)) if file.expected else []

@@ -87,6 +87,12 @@ def test_a_damaged_storage_among_many_is_the_only_one_unread(tmp_path):
     assert list(ng.scan(path).unread) == ["layers.150.é"]
 
 
+def test_a_scale_that_may_be_nan_is_unread_in_a_damaged_file_too(tmp_path):
+    state = {"up.weight_scale": torch.full((3,), 255, dtype=torch.uint8)}
+    (path := tmp_path / "a.safetensors").write_bytes(safetensors.torch.save(state) + b"more")
+    assert list(ng.scan(path).unread) == ["up.weight_scale", "a.safetensors"]
+
+
 def saved_pickle(state):
     torch.save(state, file := io.BytesIO())
     return zipfile.ZipFile(file).read("archive/data.pkl")
