@@ -81,7 +81,7 @@ class Archive:
     def loaded(self, info: Listed) -> Source | None:
         """A copy in memory of one that can be ``checked``, unless it is damaged."""
         try:
-            return in_memory(self._open(info).head(info.file_size))
+            return in_memory(self._open(info).head(info.file_size), self.source.progress)
         except UnreadableError:
             return None
 

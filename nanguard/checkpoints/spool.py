@@ -15,6 +15,7 @@ from . import limits
 from .stream import CHUNK, Source, Stream, in_memory, reason
 
 _MOST_IN_MEMORY = 1 << 20
+_MOST_RESERVED = 16 << 20
 _ZEROS = bytes(CHUNK)
 
 
@@ -23,7 +24,7 @@ class Spool:
 
     def __init__(self, size: int) -> None:
         self._size = size
-        self._decompressed = self._in_memory = self._end = 0
+        self._decompressed = self._in_memory = self._reserved = self._end = 0
         self._file: IO[bytes] | None = None
 
     def count(self, decompressed: int) -> None:
@@ -32,6 +33,13 @@ class Spool:
 
     def expect(self, total: int) -> None:
         limits.require_modest(total, self._size, "it decompresses")
+
+    def reserve(self, size: int) -> bool:
+        """Whether a reader may keep so many more bytes in memory, to save reading them again."""
+        if self._reserved + size > _MOST_RESERVED:
+            return False
+        self._reserved += size
+        return True
 
     def seekable(self, source: Source) -> Source:
         if not source.is_sequential:

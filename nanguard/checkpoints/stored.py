@@ -123,7 +123,7 @@ class Strided(Stored):
         swapped: bool = False,
     ) -> None:
         layout = self.layout = layout_of(fmt, shape, strides, swapped)
-        if layout.span and offset + layout.span > source.size:
+        if layout.span:
             source.require(offset + layout.span)
         self.source, self.offset, self.format = source, offset, fmt
         self.strides, self.swapped = layout.strides, layout.swapped

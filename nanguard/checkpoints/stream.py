@@ -77,6 +77,7 @@ class Source:
         return False
 
     def require(self, end: int) -> None:
+        """A test of ``size`` is no substitute: a source of unknown size weighs the claim here."""
         if end > self.size:
             raise UnreadableError(f"it is truncated: it has {self.size:,} bytes, and needs {end:,}")
 
@@ -118,8 +119,8 @@ class Stream(Source):
             raise unreadable(error) from error
 
 
-def in_memory(data: bytes) -> Source:
-    return Stream(io.BytesIO(data), len(data), None)
+def in_memory(data: bytes, progress: Progress | None = None) -> Source:
+    return Stream(io.BytesIO(data), len(data), progress)
 
 
 class Reopened(Source):
@@ -143,8 +144,7 @@ class Window(Source):
     __slots__ = ("_root",)
 
     def __init__(self, whole: Source, start: int, size: int) -> None:
-        if start + size > whole.size:
-            whole.require(start + size)
+        whole.require(start + size)
         self.size, self.progress, self.concurrent = size, whole.progress, whole.concurrent
         self._root, self.base = whole.root(), whole.base + start
 

@@ -29,6 +29,7 @@ BAD = values((30, 20), ((9, 2), NAN), ((3, 17), INF))
 TORCH = torch_bytes({"w": torch.from_numpy(BAD)})
 CLEAN = torch_bytes({"w": torch.ones(3)})
 LOG = b"step 1, loss 0.3\n" * 9000
+PADDLE_HEADER = bytes(16) + b"\x08\0\0\0" + b"\x08\x05\x10\x80\x80\x80\x80\x08"  # 2**31 floats.
 PACKERS = {"gz": lambda data: gzip.compress(data, 1), "bz2": bz2.compress, "xz": lzma.compress}
 ARCHIVES = {
     "zip": zipped,
@@ -206,9 +207,11 @@ def npy_header(count):
         (b"", "nothing but zeros"),
         (npy_header(2 << 30), "the limit is 4 GiB"),
         (header("a.pt", 8 << 30), "the limit is 4 GiB"),
+        (header("a.pt", 8 << 30) + TORCH, "the limit is 4 GiB"),
+        (PADDLE_HEADER, "the limit is 4 GiB"),
         (header("name", 3 << 30, tarfile.GNUTYPE_LONGNAME), "the limit is 65,536"),
     ],
-    ids=["zeros", "npy", "tar member", "tar header"],
+    ids=["zeros", "npy", "tar member", "tar member of weights", "paddle", "tar header"],
 )
 def test_a_bomb_is_refused_by_its_first_bytes(start, cause):
     Path("model.pt.gz").write_bytes(gzip.compress(start) + gzip.compress(bytes(8 << 20)) * 1100)
@@ -255,6 +258,23 @@ def test_memory_stays_small_and_nothing_is_left(tmp_path, monkeypatch, large, ki
     tracemalloc.stop()
     assert peak < 16 << 20
     assert os.listdir(tmp_path) == ["run"]
+
+
+def test_the_small_arrays_of_many_npz_files_are_not_all_kept():
+    np.savez_compressed(file := io.BytesIO(), *[np.zeros(15_000)] * 50)
+    Path("data.tar").write_bytes(tarred({f"{n}.npz": file.getvalue() for n in range(10)}))
+    tracemalloc.start()
+    assert len(ng.scan(".")) == 500
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 30 << 20  # They come to 57 MiB.
+
+
+def test_the_small_arrays_of_an_npz_file_count_as_progress():
+    np.savez("a.npz", np.ones(100), np.ones(200))
+    heard = []
+    checkpoints.report_of(checkpoints.find(["."]), ReportBuilder((), strict=False), heard.append)
+    assert sum(heard) == 300 * 8
 
 
 def test_a_compressed_stream_is_read_once(large):

@@ -27,8 +27,6 @@ _TORCH_RECORD = re.compile(
 )
 # What torch.export wrote before 2.8 is files of torch.save. See exported.py for sample inputs.
 _SAMPLE_INPUTS = "serialized_example_inputs.pt"
-# zipfile reads 4 KiB of a member to give its header, so small ones are read whole and kept.
-_MOST_KEPT = 16 << 20
 
 _Members = dict[str, Listed]
 
@@ -59,13 +57,13 @@ def read(source: Source, context: Context) -> Iterator[Found]:
 
 
 def _read_npz(archive: Archive, context: Context) -> Iterator[Entry]:
-    room = _MOST_KEPT
     for info in archive.members:
         own = info.filename.removesuffix(".npy")
         try:
             source = archive.checked(info)
-            if source.size <= min(layouts.LEAST_LARGE, room) and (kept := archive.loaded(info)):
-                source, room = kept, room - source.size
+            # zipfile reads 4 KiB of a member to give its header, so a small one is read whole.
+            if source.size <= layouts.LEAST_LARGE and context.spool.reserve(source.size):
+                source = archive.loaded(info) or source
             for name, content in context.nested(source):
                 yield join(own, name), content
         except UnreadableError as error:
