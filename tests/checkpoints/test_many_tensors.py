@@ -3,6 +3,7 @@
 import collections
 import gc
 import io
+import itertools
 import json
 import os
 import pickle
@@ -108,6 +109,15 @@ def spelled_out(value):
     return value.name if type(value) is Global else value
 
 
+@pytest.fixture(params=["cpu", "cuda"])
+def saved_from(request, monkeypatch):
+    """torch makes the name of a GPU anew for each storage, so that pickle does not share it."""
+    if request.param == "cuda":
+        index = itertools.cycle([0, 0, 11])
+        monkeypatch.setattr(torch.serialization, "location_tag", lambda _: f"cuda:{next(index)}")
+
+
+@pytest.mark.usefixtures("saved_from")
 def test_phrases_give_what_their_instructions_give_one_by_one():
     data = saved_pickle([state_dict(120), torch.nn.Parameter(torch.ones(70_000)[300:])])
     puts = [arg for op, arg, _ in pickletools.genops(data) if op.name == "LONG_BINPUT"]
@@ -119,6 +129,7 @@ def test_phrases_give_what_their_instructions_give_one_by_one():
     assert spelled_out(by_phrases) == spelled_out(unpickling.load(source).value)
 
 
+@pytest.mark.usefixtures("saved_from")
 def test_each_instruction_of_a_phrase_counts_towards_the_limit(monkeypatch):
     data = saved_pickle(state_dict(120))
     count = len(list(pickletools.genops(data)))

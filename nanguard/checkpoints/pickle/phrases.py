@@ -17,14 +17,16 @@ _SIZES = rb"%b\x85|%b%b\x86|%b{3}\x87|\(%b{4,8}t" % ((_INT,) * 5)
 # The storage's persistent id, the offset, the shape and the strides unless
 # it is a scalar, requires_grad, the hooks, perhaps a dtype, and the call.
 _TENSOR = re.compile(
-    rb"\(\((%b%b)X(.)\0\0\0([0-9]{1,20})%b(%b%b)t%bQ(%b)"
-    % (_GET, _GET, _PUT, _GET, _INT, _PUT, _INT)
+    rb"\(\((%b%b)X(.)\0\0\0([0-9]{1,20})%b" % (_GET, _GET, _PUT)
+    # "cpu" comes from the memo, and a name such as "cuda:0" is written anew each time.
+    + rb"(?:(?=[hj])|X(.\0\0\0[a-z]{1,20}:[0-9]{1,4})%b(?![hj]))" % _PUT
+    + rb"(%b?%b)t%bQ(%b)" % (_GET, _INT, _PUT, _INT)
     + rb"(?:(%b)%b(%b)%b|\)\))" % (_SIZES, _PUT, _SIZES, _PUT)
     + rb"([\x88\x89]%b\))R%b(|%b)t%bR%b" % (_GET, _PUT, _GET, _PUT, _PUT),
     re.DOTALL,
 )
 _INSTRUCTION = re.compile(rb"%b|%b|." % (_GET, _INT), re.DOTALL)
-_SEVEN, _FIVE = struct.Struct("<7I").pack, struct.Struct("<5I").pack
+_PUTS = {4 * count: struct.Struct(f"<{count}I").pack for count in range(5, 9)}
 _NAME, _AFTER_NAME = struct.Struct("<BI").unpack_from, struct.Struct("<BIBB").unpack_from
 _LONGEST_NAME = 255
 _MOST_KNOWN = 4096
@@ -46,22 +48,20 @@ class Phrases:
         """From a MARK, as far as it can. Gives the place, and how many instructions it took."""
         stack, memo, known, count = self._stack, self._memo, self._known, 0
         while stack and type(stack[-1]) is Global and (found := _TENSOR.match(data, at, end)):
-            kind, size, key, a, place, b, offset, shape, c, steps, d, hooks, e, dtype, f, g = (
+            kind, size, key, a, on, b, place, c, start, shape, d, step, e, hook, f, dtype, g, h = (
                 found.groups(b"")
             )
-            n = len(memo)
-            if shape:
-                expected = _SEVEN(n, n + 1, n + 2, n + 3, n + 4, n + 5, n + 6)
-            else:
-                expected = _FIVE(n, n + 1, n + 2, n + 3, n + 4)
-            if b"".join((a, b, c, d, e, f, g)) != expected or size[0] != len(key):
+            n, puts = len(memo), b"".join((a, b, c, d, e, f, g, h))
+            if puts != _PUTS[len(puts)](*range(n, n + len(puts) // 4)) or size[0] != len(key):
                 break
-            parts = stack[-1].name, kind, place, offset, shape, steps, hooks, dtype
+            parts = stack[-1].name, on, kind, place, start, shape, step, hook, dtype
             if (phrase := known.get(parts) or self._learn(parts)) is None:
                 break
             record = stack[-1] = Record(stack[-1], ())
             record.phrase, record.key = phrase, key.decode()
             memo.append(record.key)
+            if on:
+                memo.append(phrase.after_key[0])
             memo += _UNMADE_5 if shape else _UNMADE_3
             memo.append(record)
             at, count = found.end(), count + phrase.instructions
@@ -96,7 +96,7 @@ class Phrases:
         self._known.clear()
 
     def _learn(self, parts: tuple[Any, ...]) -> Phrase | None:
-        codes = [_INSTRUCTION.findall(part) for part in parts[1:]]
+        codes = [_INSTRUCTION.findall(part) for part in parts[2:]]
         try:
             kind, place, (offset,), shape, steps, (tracked, hooks), dtype = map(self._values, codes)
         except IndexError:
@@ -108,6 +108,10 @@ class Phrases:
         # The others are the key, BINPERSID, two each of MARK, TUPLE and REDUCE, five that store
         # in the memo, and two more of those or two of EMPTY_TUPLE.
         count = sum(map(len, codes)) + 15
+        if device := parts[1]:
+            if device[0] != len(device) - 4:
+                return None
+            place, count = (device[4:].decode(), *place), count + 2
         phrase = Phrase(kind, place, offset, shape, steps, tracked, hooks, dtype, count)
         self._known[parts] = phrase
         return phrase
