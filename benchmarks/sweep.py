@@ -133,11 +133,15 @@ def _timed(call: Callable[[], object], calls: int) -> float:
 
 
 def _wait_for_idle_threads() -> None:
-    """OpenBLAS's threads spin for over 0.1 s after their work, and would slow the next turn."""
+    """OpenBLAS's threads spin for over 0.1 s after their work, and would slow the next turn.
+
+    So would a sleep, after which a core is slower for some milliseconds.
+    """
     for _ in range(100):
-        start = time.process_time()
-        time.sleep(_SECONDS_PER_TURN)
-        if time.process_time() - start < _SECONDS_PER_TURN / 10:
+        others, end = time.process_time() - time.thread_time(), time.perf_counter() + 0.01
+        while time.perf_counter() < end:
+            pass
+        if time.process_time() - time.thread_time() - others < 0.001:
             return
 
 

@@ -9,7 +9,7 @@ from cpython.ref cimport PyObject
 from libc.math cimport isfinite
 from libc.stdint cimport INT64_MAX, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t
 from libc.stdlib cimport free, getenv, llabs, malloc
-from libc.string cimport memcpy, memset, strcmp
+from libc.string cimport memcpy, strcmp
 
 
 cdef extern from "Python.h":

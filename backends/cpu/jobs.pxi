@@ -38,19 +38,30 @@ cdef class Jobs:
         return 0
 
     @cython.final
+    cdef int reserve(self, Py_ssize_t jobs, Py_ssize_t axes) except -1:
+        """Room for so many more."""
+        cdef Py_ssize_t room
+        if self.count + jobs > self.capacity:
+            room = max(self.count + jobs, 4 * self.capacity)
+            self.jobs = <ng_job *>moved(self.jobs, self.count, room, sizeof(ng_job), &self.own_job)
+            self.capacity = room
+        if self.axes_used + axes > self.axes_capacity:
+            room = max(self.axes_used + axes, 4 * self.axes_capacity)
+            self.axes = <ng_axis *>moved(self.axes, self.axes_used, room, sizeof(ng_axis), self.own_axes)
+            self.axes_capacity = room
+        return 0
+
+    @cython.final
     cdef ng_job *add(self, NativeFormat native, const void *data, int ndim) except NULL:
         """The caller fills in the axes, before it adds another job."""
         cdef Py_ssize_t needed = 2 * (ndim + 1)
         if ndim > NG_MAX_AXES:
             raise ValueError(f"a tensor has {ndim} axes, and the limit is {NG_MAX_AXES}")
-        if self.count == self.capacity:
-            self.jobs = <ng_job *>quadrupled(self.jobs, self.capacity * sizeof(ng_job), &self.own_job)
-            self.capacity *= 4
-        while self.axes_used + needed > self.axes_capacity:
-            self.axes = <ng_axis *>quadrupled(self.axes, self.axes_capacity * sizeof(ng_axis), self.own_axes)
-            self.axes_capacity *= 4
+        self.reserve(1, needed)
         cdef ng_job *job = self.jobs + self.count
-        memset(job, 0, sizeof(ng_job))
+        # Not memset, which is slow to start. ng_plan fills in the rest.
+        job.to, job.target, job.byte_map, job.owner = NULL, NULL, NULL, NULL
+        job.swap_source, job.swap_target, job.factor = False, False, 1
         job.from_ = &native.c
         job.source = <const char *>data
         job.ndim = ndim
@@ -141,8 +152,8 @@ cdef void *allocated(size_t size) except NULL:
     return memory
 
 
-cdef void *quadrupled(void *memory, size_t size, const void *unallocated) except NULL:
-    cdef void *larger = memcpy(allocated(4 * size), memory, size)
+cdef void *moved(void *memory, size_t used, size_t room, size_t size, const void *unallocated) except NULL:
+    cdef void *larger = memcpy(allocated(room * size), memory, used * size)
     if memory != unallocated:
         free(memory)
     return larger

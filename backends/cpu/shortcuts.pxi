@@ -39,6 +39,7 @@ cdef enum:
     DLPACK_CPU = 1
     DEEPEST = 8
     MOST_CLASSES = 1024
+    MOST_RESERVED = 4096
     MOST_BYTES_NOT_HELD = 1 << 15
 
 
@@ -94,23 +95,21 @@ cdef class NativeReader:
             self.is_negated, self.written = own.is_negated, own.written
             self.is_tracked, self.base = Property(own.is_tracked), Property(own.base)
 
-    cdef bint has_small_storage(self, const ng_job *job) noexcept:
-        cdef int64_t room
-        return not self.capacity(<char *>job.owner + self.handle, &room) and room <= MOST_BYTES_NOT_HELD
-
-    cdef bint is_backed(self, const ng_job *job) noexcept:
-        """Whether the job's tensor is still where it was, with storage for all of its elements."""
+    cdef inline int64_t storage_behind(self, const ng_job *job) noexcept:
+        """Its bytes, if the job's tensor is still where it was and lies wholly in it. Otherwise 0."""
         cdef char *handle = <char *>job.owner + self.handle
         cdef const char *address
         cdef int64_t size = job.from_.size * job.from_.parts, reach = size, skipped, room
         cdef int axis
         if self.address(handle, &address) or self.offset(handle, &skipped) or self.capacity(handle, &room):
-            return False
+            return 0
         for axis in range(job.ndim):
             reach += (job.axes[axis].extent - 1) * job.axes[axis].source
         # A freed shard keeps its shape, and a wrapper or zero tensor even a storage size.
         skipped *= size
-        return address == job.source and skipped + reach <= room and <uintptr_t>address > <uintptr_t>skipped
+        if address != job.source or skipped + reach > room or <uintptr_t>address <= <uintptr_t>skipped:
+            return 0
+        return room
 
 
 @cython.final
@@ -128,20 +127,22 @@ cdef class Gathering(Jobs):
         That does not stop another thread's ``set_``, which torch's own operators do not survive.
         """
         cdef ng_job *job
-        cdef bint is_brief = self.bytes <= MOST_BYTES_WITH_GIL
+        cdef bint is_brief = self.bytes <= MOST_BYTES_WITH_GIL, has_asked = False
         for job in self.jobs[:self.count]:
             if not job.owner:
                 continue
-            if is_brief and self.lender.has_small_storage(job):
+            if is_brief and 0 < self.lender.storage_behind(job) <= MOST_BYTES_NOT_HELD:
                 self.keeps_gil = True
                 continue
+            has_asked = True
             try:
                 self.hold(call(self.lender.storage, <PyObject *>job.owner, NULL))
             except Exception:
                 return False
-        for job in self.jobs[:self.count]:
-            if job.owner and not self.lender.is_backed(job):
-                return False
+        if has_asked:  # That may have run Python code.
+            for job in self.jobs[:self.count]:
+                if job.owner and not self.lender.storage_behind(job):
+                    return False
         return True
 
     cdef object result(self, Py_ssize_t number, tuple tally):
@@ -227,6 +228,8 @@ cdef class Shortcuts:
         if cls is list or cls is tuple or cls is dict:
             if depth == DEEPEST:
                 return False
+            if not depth:  # Growing by steps would copy the jobs. But the items may be no tensors.
+                work.reserve(min(len(x), MOST_RESERVED), 4 * min(len(x), MOST_RESERVED))
             for item in (<dict>x).values() if cls is dict else x:
                 if not self.add_nest(work, item, depth + 1):
                     return False
