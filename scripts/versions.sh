@@ -20,7 +20,7 @@ declare -A from_pip=(
     [middle]="torch==2.11.* jax==0.11.2"
 )
 tests=(tests/base tests/compat tests/gpu tests/guard tests/auditing tests/scaling tests/tracing tests/training
-    tests/frameworks/test_conformance.py
+    tests/backends/test_torch_memory.py tests/frameworks/test_conformance.py
     tests/frameworks/{jax,numpy,paddle}/test_{adapter,tracer}.py
     tests/frameworks/torch/test_{adapter,distributed,grad_scaler,master_weights,tracer}.py)
 

@@ -167,6 +167,14 @@ def test_a_fault_in_paddle_gets_the_code_of_its_kind():
         assert (finding.code, words in finding.cause) == (code, True), finding
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_nested_integers_leave_no_gap_in_a_trace():
+    x = torch.nested.nested_tensor([torch.ones(n, dtype=torch.int32) for n in (1, 2)])
+    with ng.trace() as trace:
+        assert (x + x * x).unbind()[1].tolist() == [2, 2]
+    assert not trace.untraced
+
+
 def test_a_sum_of_torchs_integers_that_wraps_around():
     x = torch.tensor([20_000], dtype=torch.int16)
     assert ng.explain(lambda: (x + x).float().sqrt()).code == "integer-overflow"

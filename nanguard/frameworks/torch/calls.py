@@ -279,8 +279,8 @@ def _overwritten(tensor: Any, stats: Stats) -> Operand | None:
 
 def has_wrapped(operator: Operator, arguments: Sequence[Any], result: Any) -> bool:
     """On a device this would cost a wait, so there it is not asked."""
-    is_readable = result.is_cpu and result.layout == torch.strided and result.numel()
-    if not is_readable or result.min().item() >= 0:  # Far cheaper than the views below.
+    is_readable = result.is_cpu and result.layout == torch.strided and not result.is_nested
+    if not (is_readable and result.numel()) or result.min().item() >= 0:  # Far cheaper than below.
         return False
     arrays: list[Any] = []
     for each in (*arguments, result):

@@ -33,7 +33,7 @@ def describe(
     if (index := context.loading.index) is not None:
         cause = cause._replace(text=f"{cause.text}. This was for index {index} of the data set")
     inputs = tuple([each.stats for each in shown if not each.is_number])
-    stats = output.stats if output else None
+    stats, rank = output.stats if output else None, frameworks.rank()
     return lambda: Finding(
         op=event.op,
         phase=event.phase,
@@ -44,7 +44,7 @@ def describe(
         cause=cause.text,
         hint=cause.hint,
         step=event.step,
-        rank=frameworks.rank(),
+        rank=rank,
         kind=kinds.word(),
         inputs=inputs,
         output=stats,
