@@ -68,7 +68,7 @@ def _find_an_overflow() -> bool:
         if not all_finite(scaled):
             _say(
                 f"At step {step}, nanguard.all_finite(gradients) is False. nanguard.explain "
-                "runs that step again, by itself:"
+                "runs that one step again, and so calls it step 0:"
             )
             if finding := explain(_loss_and_gradients, *arguments, level="raise"):
                 finding.print()

@@ -358,3 +358,12 @@ def test_the_largest_value_is_not_a_count_of_steps(capsys):
         tensors = {"w": np.float32([0.5, -step / 100]), "state.0.step": np.array(step, "f")}
         safetensors.numpy.save_file(tensors, f"step_{step}.safetensors")
     assert [each["largest"] for each in scanned(capsys, ".")["checkpoints"]] == [1, 2]
+
+
+@pytest.mark.parametrize(("sizes", "earlier"), [((1, 2, 9e4, 8e4), 2), ((0, 1, 30, 900), None)])
+def test_a_clean_checkpoint_that_has_blown_up_is_pointed_out(capsys, sizes, earlier):
+    for step, size in enumerate(sizes, 1):
+        safetensors.numpy.save_file({"w": np.float32([0, size])}, f"step_{step}.safetensors")
+    assert main(["scan", "."]) == 0
+    _, found, rest = " ".join(capsys.readouterr().out.split()).partition("But its largest value")
+    assert rest.startswith(f" is 40000 times that of step_{earlier}.") if earlier else not found

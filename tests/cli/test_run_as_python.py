@@ -96,7 +96,7 @@ def test_the_traceback_of_a_failing_op_has_no_frame_of_ours(tmp_path):
     (tmp_path / "train.py").write_text("import torch\ntorch.nn.Linear(2, 2)(torch.ones(3))\n")
     *_, expected = python("train.py", cwd=tmp_path)
     status, _, printed = python("-m", "nanguard", "run", "train.py", cwd=tmp_path)
-    assert (status, printed.partition("nanguard: saw no optimizer step")[0]) == (1, expected)
+    assert (status, printed.partition("nanguard: no finding")[0]) == (1, expected)
 
 
 def test_an_unrelated_child_loads_no_framework_and_keeps_its_own_sitecustomize(tmp_path):

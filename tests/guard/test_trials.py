@@ -69,7 +69,7 @@ def test_float32_cures_an_overflow_and_nothing_is_changed(way, how):
     before, weights = patched(), state(model)
     finding = way(model, function, torch.full((2, 4), 100.0, dtype=model.weight.dtype))
     assert finding.trials == {"repeat": False, "float32": True}
-    assert "it is finite in float32; it fails when repeated" in str(finding)
+    assert "it is finite in float32; it fails when run again" in str(finding)
     assert_same(state(model), weights)
     assert (patched(), torch.is_autocast_enabled("cpu")) == (before, False)
 

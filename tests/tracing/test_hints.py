@@ -134,3 +134,17 @@ def test_a_module_with_no_path_gets_one_under_another_root(tmp_path):
         return nn.Sequential(layer)(-torch.ones(1))
 
     assert ng.explain(program, log=tmp_path / "log.jsonl").module == "0"
+
+
+def test_step_0_is_not_left_to_pass_for_a_jax_loops_first(tmp_path):
+    loop = "import jax.numpy as jnp\nfor x in 2.0, 1.0, -1.0:\n    loss = jnp.log(x)\n"
+    (tmp_path / "train.py").write_text(loop)
+    result = run_cli("run", "train.py", cwd=tmp_path)
+    assert (result.returncode, "step 0 above may be any of them" in result.stderr) == (1, True)
+
+
+def test_a_librarys_mean_of_no_labels_is_put_down_to_the_batch():
+    losses = pytest.importorskip("transformers.loss.loss_utils")
+    labels = torch.full((2,), -100)
+    finding = ng.explain(losses.fixed_cross_entropy, torch.ones(2, 3), labels, (labels >= 0).sum())
+    assert (finding.code, "labels are all masked" in finding.hint) == ("division-by-zero", True)

@@ -27,8 +27,12 @@ _NOT_GUARDED = (
     "nanguard.Guard. To find a NaN's cause with no edit, leave out --guard"
 )
 _NOT_STEPPED = (
-    "saw no optimizer step of torch or Paddle, so no update was checked. If the script makes its "
-    "own, pass the loss or the weights to nanguard.check"
+    "no finding. It saw no optimizer step of torch or Paddle, so no update was checked. If the "
+    "script makes its own, pass the loss or the weights to nanguard.check"
+)
+_NOT_COUNTED = (
+    "a trace does not count the steps of a plain JAX loop, so step 0 above may be any of them. To "
+    "learn which, put @nanguard.Guard() on the step function"
 )
 _MOST_NAMED, _MOST_LEADS = 4, 3
 
@@ -107,9 +111,14 @@ class Closing:
                 _say(_NOT_GUARDED)
             return
         if not notes.of(Kind.TRACED) and not has_failed:
-            _say("nothing was traced: the script took none of the steps in --steps")
+            _say(
+                "nothing was traced: no step in --steps was seen. In JAX and NumPy, none is counted"
+            )
         if not has_stepped and notes.of(Kind.FRAMEWORK):
             _say(_NOT_STEPPED)
+        is_uncounted = has_failed and not (notes.of(Kind.STEP) or notes.of(Kind.FRAMEWORK))
+        if is_uncounted and sys.modules.get("jax"):
+            _say(_NOT_COUNTED)
         if "log" in options and not notes.of(Kind.LOG):  # Or an earlier run would pass for this.
             is_json = os.environ.get("NANGUARD_FORMAT", "").strip().lower() != "paddle"
             log = LogFile(Path(options["log"]), frameworks.rank(), is_json=is_json)

@@ -15,7 +15,7 @@ _PHASES = {
     "optimizer": "the optimizer at",
 }
 _TRIALS = {
-    "repeat": "when repeated",
+    "repeat": "when run again",
     "eager": "when run eagerly",
     "float32": "in float32",
     "math-attention": "with math attention",

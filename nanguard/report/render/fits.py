@@ -12,7 +12,8 @@ from .summary import largest, number, plural, shape_text
 def describe(fit: Fit, report: Contents) -> Document:
     if not fit.misfits:
         which = "that was read " if report.unread else ""
-        return [Line(f"Every tensor {which}fits {fit.format}.", "good")] if len(report) else []
+        text = f"Every tensor {which}fits {fit.format}. What is computed from them may still not."
+        return [Line(text, "good")] if len(report) else []
     rows = []
     for name, (overflow, flushed, nonzero) in fit.misfits.items():
         stats = report[name]

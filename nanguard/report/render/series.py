@@ -14,6 +14,7 @@ from .summary import headline, number, unread_fields
 _TONES: dict[str, Tone] = {"clean": "plain", "nonfinite": "bad", "unread": "bad"}
 _WORDS = {"nonfinite": "NaN or Inf", "empty": "no weights"}
 _MOST_LACKS = 3
+_SUSPECT_GROWTH = 1000
 
 
 def describe(report: Contents) -> Document:
@@ -58,7 +59,18 @@ def table(checkpoints: Sequence[Checkpoint]) -> Document:
             blocks.append(Line(f"No checkpoint of a known step{where} is clean.", "bad"))
         else:
             blocks.append(Line(f"The last clean checkpoint{where} is {name}", "good"))
+        blocks += _growth(run)
     return blocks
+
+
+def _growth(run: Sequence[Checkpoint]) -> Document:
+    """A run that has blown up may save finite checkpoints for a long time."""
+    sizes = [(x.name, x.largest) for x in run if x.ordered and x.verdict == "clean" and x.largest]
+    for name, size in reversed(sizes):
+        if sizes[-1][1] >= _SUSPECT_GROWTH * size:
+            grew = f"But its largest value is {number(sizes[-1][1] / size)} times that of {name}."
+            return [Line(f"{grew} If the loss blew up in between, resume from there.", "warn")]
+    return []
 
 
 def _lack(each: Checkpoint) -> str:

@@ -34,7 +34,7 @@ from .probing import Shares
 _FILLS = re.compile(
     r"full|fill|where|select|scalar_tensor|pad|put|scatter|set_?(item|value)|threshold|broadcast"
 )
-_UNTRACED = "other data, if any was bad: these values could not be followed all the way"
+_UNTRACED = "another source, since the trace lost sight of these values on their way"
 _LITERALS = {"inf", "infinity", "nan"}
 _LONGEST_CHAIN = 2  # A value may pass through a kernel in every layer.
 _CAN_TURN = ("add", "sub", "mul", "div", "sum", "matmul")

@@ -21,7 +21,10 @@ LOGS = ("log", "log2", "log10")
 # Examples use clip, which every framework has; clamp_min is torch's alone.
 SLOPES = {
     "sqrt": Slope(
-        "at 0", "keep its input above 0, as in x.clip(min={tiny}) ** 0.5", is_at_zero=True
+        "at 0",
+        "keep its input above 0, as in x.clip(min={tiny}) ** 0.5; for a norm or a distance, use "
+        "sqrt(sum(x * x) + {tiny})",
+        is_at_zero=True,
     ),
     "rsqrt": Slope("at 0", "add a small epsilon to its input", is_at_zero=True),
     **dict.fromkeys(
