@@ -10,6 +10,7 @@ from nanguard.frameworks.torch import native
 from nanguard.tensors import fast_path as shortcuts
 from support import run_python
 
+writes = pytest.mark.skipif(native.exchange_capsule() is None, reason="this torch is too old")
 both_ways = pytest.mark.parametrize("size", [8, 1 << 20], ids=["with the GIL", "without"])
 
 
@@ -18,6 +19,7 @@ def test_torchs_c_interfaces_are_found():
     assert (native.exchange() is None) == (native.exchange_capsule() is None)
 
 
+@writes
 @both_ways
 def test_a_tensor_whose_data_is_replaced_while_the_others_are_gathered(size):
     first, second = torch.ones(size), torch.ones(2)
@@ -33,6 +35,7 @@ def test_a_tensor_whose_data_is_replaced_while_the_others_are_gathered(size):
     assert (found, first.unique().tolist(), second.tolist()) == (None, [6], [1, 1])
 
 
+@writes
 @both_ways
 def test_another_thread_may_replace_the_data_at_any_time(size):
     tensors, done = [torch.ones(size) for _ in range(3)], threading.Event()

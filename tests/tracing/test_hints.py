@@ -41,7 +41,10 @@ def test_the_hint_names_the_remedy_that_works(program):
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_the_example_in_a_hint_works_in_that_dtype_and_in_jax(dtype):
     zeros = torch.zeros(2, dtype=getattr(torch, dtype))
-    example = ng.explain(gradient, torch.sqrt, zeros).hint.partition("as in ")[2]
+    hint = ng.explain(gradient, torch.sqrt, zeros).hint
+    example, for_a_norm = re.search("as in (.*);.* use (.*)", hint).groups()
+    norm = eval(f"lambda x: {for_a_norm}", {"sqrt": torch.sqrt, "sum": torch.sum})
+    assert ng.all_finite(gradient(norm, zeros))
     function = eval(f"lambda x: {example}")
     assert function(zeros).min() > 0
     assert ng.all_finite(gradient(function, zeros))
