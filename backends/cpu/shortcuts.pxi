@@ -124,7 +124,7 @@ cdef class Gathering(Jobs):
 
         Python code could free it, by assigning a tensor's data. To hold a small storage costs more
         than to read it, so for brief work we keep the GIL instead, and run no such code until done.
-        That does not stop another thread's ``set_``, which torch's own operators do not survive.
+        That does not stop another thread's ``set_``, which runs without the GIL.
         """
         cdef ng_job *job
         cdef bint is_brief = self.bytes <= MOST_BYTES_WITH_GIL, has_asked = False
