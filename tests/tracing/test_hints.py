@@ -151,3 +151,4 @@ def test_a_librarys_mean_of_no_labels_is_put_down_to_the_batch():
     labels = torch.full((2,), -100)
     finding = ng.explain(losses.fixed_cross_entropy, torch.ones(2, 3), labels, (labels >= 0).sum())
     assert (finding.code, "labels are all masked" in finding.hint) == ("division-by-zero", True)
+    assert finding.hint.count("labels") == finding.hint.count("epsilon") == 1

@@ -118,7 +118,7 @@ def division_by_zero(e: Evidence) -> Cause | None:
         hint += "a temperature of 0 means argmax"
     elif what == "0/0" and e.op.site.inside and not e.inputs[place].stats.shape:
         hint = "in a library's loss, this is usually a batch whose labels are all masked: drop "
-        hint += f"such samples, or check how they were truncated. Elsewhere, {hint}"
+        hint += f"such samples, or check how they were truncated. Elsewhere, {DIVISOR_HINT}"
     elif rounding := _ROUNDS_TO_ZERO.get(dtype := e.inputs[place].stats.dtype):
         hint += f". If it should not be 0, compute it in float32: in {dtype}, {rounding}"
     return Cause(
