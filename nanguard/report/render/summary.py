@@ -145,19 +145,13 @@ def headline(report: Contents, rank: int | None) -> Line:
 
 def _totals(tensors: Sequence[Stats]) -> str:
     text = plural(sum([stats.numel for stats in tensors]), "value")
-    inexact = {dtype for dtype in {stats.dtype for stats in tensors} if _is_inexact(dtype)}
-    floats = [stats for stats in tensors if stats.max is not None and stats.dtype in inexact]
-    ends = [stats.min or 0.0 for stats in floats] + [stats.max or 0.0 for stats in floats]
-    return f"{text}, largest magnitude {number(max(map(abs, ends)))}" if ends else text
+    sizes = [largest(stats) for stats in tensors if is_float(stats) and stats.max is not None]
+    return f"{text}, largest magnitude {number(max(sizes))}" if sizes else text
 
 
 def is_float(stats: Stats) -> bool:
-    return _is_inexact(stats.dtype)
-
-
-def _is_inexact(dtype: str) -> bool:
     """GGUF's quantized types, such as Q4_K, stand for floats too."""
-    return not dtype.startswith(("int", "uint", "bool"))
+    return not stats.dtype.startswith(("int", "uint", "bool"))
 
 
 def _at(name: str, stats: Stats) -> str:
